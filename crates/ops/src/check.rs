@@ -1,6 +1,6 @@
 //! Comparing an operator's result with its `f64` reference.
 
-use warploom_runtime::lang::Float;
+use warploom_runtime::lang::Element;
 use warploom_runtime::{Result, ensure};
 
 /// What one element of a result should be.
@@ -13,7 +13,7 @@ pub struct Expected {
 }
 
 /// The gap from `magnitude` to the next value of a type.
-fn spacing<T: Float>(magnitude: f64) -> f64 {
+fn spacing<T: Element>(magnitude: f64) -> f64 {
     let bits = T::nearest(magnitude).to_constant().bits();
     let [below, at, above] = [bits.saturating_sub(1), bits, bits + 1].map(|bits| T::from_raw_bits(bits).widen());
     if above.is_finite() { above - at } else { at - below }
@@ -23,7 +23,9 @@ fn spacing<T: Float>(magnitude: f64) -> f64 {
 ///
 /// It is an error if any element is further off than its slack and one rounding allow, if just one side of any is NaN,
 /// or if there are none.
-pub fn compare<T: Float, const R: usize>(elements: impl IntoIterator<Item = ([usize; R], T, Expected)>) -> Result<f64> {
+pub fn compare<T: Element, const R: usize>(
+    elements: impl IntoIterator<Item = ([usize; R], T, Expected)>,
+) -> Result<f64> {
     let (mut count, mut error, mut norm) = (0, 0.0, 0.0);
     for (at, got, Expected { value, slack }) in elements {
         let (got, rounded) = (got.widen(), T::nearest(value).widen());
@@ -42,7 +44,7 @@ pub fn compare<T: Float, const R: usize>(elements: impl IntoIterator<Item = ([us
 
 #[cfg(test)]
 mod tests {
-    use warploom_runtime::lang::{Element, bf16};
+    use warploom_runtime::lang::bf16;
 
     use super::*;
 

@@ -1,6 +1,7 @@
 //! `warploom bench`: its flags, suites and report.
 
 mod check;
+mod noise;
 mod suite;
 mod timer;
 
@@ -11,13 +12,12 @@ use anyhow::{Context, Result, bail, ensure};
 pub use check::Samples;
 use clap::Args;
 use comfy_table::{CellAlignment, Table, presets};
-use fastrand::Rng;
+pub use noise::Noise;
 use serde::Serialize;
 use serde_json::json;
 pub use suite::{Operator, Workload};
 pub use timer::{Contestant, Timer};
 use warploom::Stream;
-use warploom::lang::Float;
 
 use crate::Report;
 use crate::device::{DeviceOptions, progress};
@@ -33,6 +33,9 @@ pub struct Options {
     /// Only the suite's workloads whose names contain this; it may be repeated
     #[arg(long, value_name = "TEXT", requires = "suite")]
     filter: Vec<String>,
+    /// Take fewer rounds, with shorter pauses: for a first look at many configurations
+    #[arg(long, global = true)]
+    quick: bool,
 }
 
 /// One checked and timed kernel.
@@ -110,10 +113,10 @@ impl Options {
             "no workload that can run {}",
             if self.filter.is_empty() { "is in the suite" } else { "matches --filter" }
         );
-        let (bar, mut rows) = (progress(workloads.len()), Vec::new());
+        let (timer, bar, mut rows) = (Timer::new(device.clone(), self.quick)?, progress(workloads.len()), Vec::new());
         let outcome = bar.wrap_iter(workloads.iter()).try_for_each(|workload| {
             bar.set_message(workload.name().to_owned());
-            workload.bench(&device).map(|measured| rows.extend(measured))
+            workload.bench(&timer).map(|measured| rows.extend(measured))
         });
         let outcome = if rows.is_empty() { Ok(outcome?) } else { outcome };
         Ok((
@@ -150,12 +153,4 @@ fn table(rows: &[Row]) -> String {
     }
     table.column_iter_mut().skip(2).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
     table.trim_fmt()
-}
-
-/// Normally distributed numbers. Zeros would run faster than real data does, and hide errors.
-pub fn normal<T: Float>(count: usize, deviation: f64, rng: &mut Rng) -> Vec<T> {
-    let mut draw = || (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos();
-    // Picking from a pool is many times faster than drawing each.
-    let pool: Vec<_> = (0..1 << 16).map(|_| T::nearest(deviation * draw())).collect();
-    (0..count).map(|_| pool[usize::from(rng.u16(..))]).collect()
 }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use warploom::Device;
 use warploom::ops::gemm::Config;
 
-use super::Row;
+use super::{Row, Timer};
 use crate::{gemm, rows};
 
 /// An operator and its sizes.
@@ -61,10 +61,10 @@ impl Workload {
         }
     }
 
-    pub fn bench(&self, device: &Device) -> Result<Vec<Row>> {
+    pub fn bench(&self, timer: &Timer) -> Result<Vec<Row>> {
         let rows = match self {
-            Self::Gemm(workload, configs) => workload.bench(device, configs),
-            Self::Rows(workload) => workload.bench(device).map(|row| vec![row]),
+            Self::Gemm(workload, configs) => workload.bench(timer, configs),
+            Self::Rows(workload) => workload.bench(timer).map(|row| vec![row]),
         };
         rows.with_context(|| self.name().to_owned())
     }

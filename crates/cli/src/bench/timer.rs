@@ -8,16 +8,28 @@ use anyhow::Result;
 use warploom::Graph;
 use warploom::prelude::*;
 
-/// Sustained work meets the power limit, so the GPU rests before each replay.
-const PAUSE: Duration = Duration::from_millis(30);
 const MIN_LAUNCHES: usize = 10;
 const MAX_SETS: usize = 1024;
-const GPU_ROUNDS: usize = 15;
-/// For the simulator, and for a trial among many.
-const FEW_ROUNDS: usize = 3;
 
-pub struct Timer<'a> {
-    stream: &'a Stream,
+/// How long a measurement takes.
+#[derive(Clone, Copy)]
+struct Effort {
+    /// Sustained work meets the power limit, so the GPU rests before each replay.
+    pause: Duration,
+    rounds: usize,
+    /// In a trial among a baseline's suggestions: the rounds, and how many go on.
+    trial_rounds: usize,
+    finalists: usize,
+}
+
+const FULL: Effort = Effort { pause: Duration::from_millis(30), rounds: 15, trial_rounds: 3, finalists: 3 };
+const QUICK: Effort = Effort { pause: Duration::from_millis(5), rounds: 5, trial_rounds: 1, finalists: 2 };
+const SIMULATED: Effort = Effort { rounds: 3, ..QUICK };
+
+pub struct Timer {
+    pub device: Device,
+    pub stream: Stream,
+    effort: Effort,
     /// `None` on the simulator.
     l2_bytes: Option<usize>,
     delay: Kernel<(InOut<f32>,)>,
@@ -50,10 +62,12 @@ impl Contestant {
     }
 }
 
-impl<'a> Timer<'a> {
-    pub fn new(device: &Device, stream: &'a Stream) -> Result<Self> {
-        let (l2_bytes, delayed) = (device.context().map(|_| device.l2_bytes()), RefCell::new(stream.zeros([1])?));
-        Ok(Self { stream, l2_bytes, delay: delay::compile(device)?, delayed })
+impl Timer {
+    pub fn new(device: Device, is_quick: bool) -> Result<Self> {
+        let (stream, l2_bytes) = (device.stream()?, device.context().map(|_| device.l2_bytes()));
+        let effort = l2_bytes.map_or(SIMULATED, |_| if is_quick { QUICK } else { FULL });
+        let (delay, delayed) = (delay::compile(&device)?, RefCell::new(stream.zeros([1])?));
+        Ok(Self { device, stream, effort, l2_bytes, delay, delayed })
     }
 
     /// Sets of tensors, whose inputs have so many bytes, enough to keep each other out of the cache.
@@ -73,8 +87,8 @@ impl<'a> Timer<'a> {
     /// The microseconds of one launch.
     fn time(&self, Contestant { graph, launches }: &Contestant) -> Result<f64> {
         let elapsed = if let Some(cuda) = self.stream.cuda() {
-            std::thread::sleep(PAUSE);
-            self.delay.launch(self.stream, &mut *self.delayed.borrow_mut())?;
+            std::thread::sleep(self.effort.pause);
+            self.delay.launch(&self.stream, &mut *self.delayed.borrow_mut())?;
             let start = cuda.record()?;
             self.stream.replay(graph)?;
             let end = cuda.record()?;
@@ -101,13 +115,14 @@ impl<'a> Timer<'a> {
 
     /// The median microseconds of one launch of each.
     pub fn medians(&self, contestants: &[Contestant]) -> Result<Vec<f64>> {
-        self.medians_of(contestants, self.l2_bytes.map_or(FEW_ROUNDS, |_| GPU_ROUNDS))
+        self.medians_of(contestants, self.effort.rounds)
     }
 
-    /// The `count` that are fastest in a short trial.
-    pub fn fastest(&self, contestants: Vec<Contestant>, count: usize) -> Result<Vec<Contestant>> {
-        let mut timed: Vec<_> = self.medians_of(&contestants, FEW_ROUNDS)?.into_iter().zip(contestants).collect();
+    /// The few that are fastest in a short trial.
+    pub fn finalists(&self, contestants: Vec<Contestant>) -> Result<Vec<Contestant>> {
+        let times = self.medians_of(&contestants, self.effort.trial_rounds)?;
+        let mut timed: Vec<_> = times.into_iter().zip(contestants).collect();
         timed.sort_by(|a, b| a.0.total_cmp(&b.0));
-        Ok(timed.into_iter().take(count).map(|(_, contestant)| contestant).collect())
+        Ok(timed.into_iter().take(self.effort.finalists).map(|(_, contestant)| contestant).collect())
     }
 }

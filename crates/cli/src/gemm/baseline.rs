@@ -8,9 +8,6 @@ use super::Workload;
 use super::bench::{Data, Set};
 use crate::bench::{Contestant, Timer};
 
-/// How many of the suggestions, the fastest in a short trial, are timed in full.
-const FINALISTS: usize = 3;
-
 pub(super) struct Baseline {
     pub name: String,
     pub finalists: Vec<Contestant>,
@@ -61,9 +58,9 @@ pub(super) fn prepare<T: Half + cublaslt::Element>(
         run(&mut data.sets[0])?;
         suggestions.push(timer.capture(&mut data.sets, run)?);
     }
-    let (finalists, samples) = (timer.fastest(suggestions, FINALISTS)?, data.samples.loosened());
+    let (finalists, samples) = (timer.finalists(suggestions)?, data.samples.loosened());
     for finalist in &finalists {
-        samples.check(stream, finalist, &mut data.sets[0].out).context("cuBLASLt")?;
+        samples.check(timer, finalist, &mut data.sets[0].out).context("cuBLASLt")?;
     }
     Ok(Some(Baseline { name: format!("cuBLASLt {version}"), finalists }))
 }

@@ -5,13 +5,10 @@ use fastrand::Rng;
 use warploom::libs::cublaslt;
 use warploom::ops::gemm::Config;
 use warploom::ops::gemm::reference::{Matrix, Reference};
-use warploom::prelude::{Device, Half, Stream, Tensor, bf16, f16};
+use warploom::prelude::{Half, Stream, Tensor, bf16, f16};
 
 use super::{Dtype, Fused, Operands, Workload, baseline};
-use crate::bench::{Rate, Row, Samples, Timer, first_run, normal};
-
-/// How many elements are compared with the reference, besides the corners.
-const SAMPLES: usize = 4096;
+use crate::bench::{Noise, Rate, Row, Samples, Timer, first_run};
 
 /// The tensors of one run. An input that the epilogue lacks is empty.
 pub(super) struct Set<T> {
@@ -42,51 +39,49 @@ impl<T: Half> Data<T> {
         // The device refuses a problem that is too large before the host draws its numbers.
         let lengths = |set: &Set<T>| [set.a.len(), set.b.len(), set.bias.len(), set.residual.len()];
         let mut sets = timer.sets(new_set, |set| size_of::<T>() * lengths(set).iter().sum::<usize>())?;
-        let lengths = lengths(&sets[0]);
 
         // B is scaled so that the sums are near 1, where activations bend.
         let (rng, scales) = (&mut Rng::with_seed(0), [1.0, (k.max(1) as f64).powf(-0.5), 1.0, 1.0]);
-        let [a, b, bias, residual] = [0, 1, 2, 3].map(|input| normal::<T>(lengths[input], scales[input], rng));
+        let [a, b, bias, residual] = scales.map(|deviation| Noise::<T>::normal(deviation, rng));
         for set in &mut sets {
-            stream.copy_from_host(&a, &mut set.a)?;
-            stream.copy_from_host(&b, &mut set.b)?;
-            stream.copy_from_host(&bias, &mut set.bias)?;
-            stream.copy_from_host(&residual, &mut set.residual)?;
+            a.fill(timer, &mut set.a)?;
+            b.fill(timer, &mut set.b)?;
+            bias.fill(timer, &mut set.bias)?;
+            residual.fill(timer, &mut set.residual)?;
         }
-        let reference = Reference {
-            bias: fusion.bias.then_some(&bias),
-            activation: fusion.activation,
-            residual: fusion.residual.then(|| Matrix::dense(&residual, [m, n], false)),
-            ..Reference::product(Matrix::dense(&a, [m, k], transposed[0]), Matrix::dense(&b, [k, n], transposed[1]), k)
+        let expected = |[row, column]: [usize; 2]| {
+            let a = Vec::from_iter((0..k).map(|at| a.at(if transposed[0] { at * m + row } else { row * k + at })));
+            let b =
+                Vec::from_iter((0..k).map(|at| b.at(if transposed[1] { column * k + at } else { at * n + column })));
+            let (bias, residual) = ([bias.at(column)], [residual.at(row * n + column)]);
+            let reference = Reference {
+                bias: fusion.bias.then_some(&bias),
+                activation: fusion.activation,
+                residual: fusion.residual.then(|| Matrix::dense(&residual, [1, 1], false)),
+                ..Reference::product(Matrix::dense(&a, [1, k], false), Matrix::dense(&b, [k, 1], false), k)
+            };
+            reference.at(0, 0)
         };
-        // Along each axis, one sample in eight lies on an edge.
-        let mut place =
-            |extent: usize| if rng.u8(..8) == 0 { (extent - 1) * rng.usize(..2) } else { rng.usize(..extent) };
-        let places = (0..SAMPLES).map(|_| [place(m), place(n)]).chain([[0, 0], [0, n - 1], [m - 1, 0], [m - 1, n - 1]]);
-        Ok(Self {
-            sets,
-            samples: Samples(places.map(|[row, column]| ([row, column], reference.at(row, column))).collect()),
-        })
+        Ok(Self { sets, samples: Samples::of([m, n], rng, expected) })
     }
 }
 
 impl Workload {
     /// One row for each configuration, or one for the default.
-    pub fn bench(&self, device: &Device, configs: &[Config]) -> Result<Vec<Row>> {
+    pub fn bench(&self, timer: &Timer, configs: &[Config]) -> Result<Vec<Row>> {
         ensure!(self.m > 0 && self.n > 0, "the output is empty, so there is nothing to check");
         match self.dtype {
-            Dtype::Bf16 => self.bench_as::<bf16>(device, configs),
-            Dtype::F16 => self.bench_as::<f16>(device, configs),
+            Dtype::Bf16 => self.bench_as::<bf16>(timer, configs),
+            Dtype::F16 => self.bench_as::<f16>(timer, configs),
         }
     }
 
-    fn bench_as<T: Half + cublaslt::Element>(&self, device: &Device, configs: &[Config]) -> Result<Vec<Row>> {
-        let stream = &device.stream()?;
-        let timer = Timer::new(device, stream)?;
+    fn bench_as<T: Half + cublaslt::Element>(&self, timer: &Timer, configs: &[Config]) -> Result<Vec<Row>> {
+        let Timer { device, stream, .. } = timer;
         let configs = if configs.is_empty() { vec![None] } else { configs.iter().copied().map(Some).collect() };
         // What a plan refuses is refused before any data is made.
         configs.iter().try_for_each(|&config| self.trace(device, config).map(drop))?;
-        let mut data = Data::<T>::new(self, stream, &timer)?;
+        let mut data = Data::<T>::new(self, stream, timer)?;
 
         let (mut rows, mut contestants) = (Vec::new(), Vec::new());
         for config in configs {
@@ -102,12 +97,12 @@ impl Workload {
             let (config, contestant) =
                 (plan.config(self.m).to_string(), timer.capture(&mut data.sets, |set| run(&plan, set))?);
             let error =
-                data.samples.check(stream, &contestant, &mut data.sets[0].out).with_context(|| config.clone())?;
+                data.samples.check(timer, &contestant, &mut data.sets[0].out).with_context(|| config.clone())?;
             contestants.push(contestant);
             rows.push(Row { name: self.name.clone(), config, error, first_ms, ..Row::default() });
         }
 
-        let baseline = baseline::prepare(self, stream, &timer, &mut data)?;
+        let baseline = baseline::prepare(self, stream, timer, &mut data)?;
         contestants.extend(baseline.iter().flat_map(|baseline| baseline.finalists.iter().cloned()));
         let times = timer.medians(&contestants)?;
         let baseline =

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::Args;
 use fastrand::Rng;
+use rayon::prelude::*;
 use serde::Deserialize;
 use warploom::lang::ir;
 use warploom::ops::check::Expected;
@@ -16,7 +17,7 @@ use warploom::ops::{Real, warm};
 use warploom::prelude::{Device, Stream, Tensor, Val};
 
 use super::{Dtype, with_type};
-use crate::bench::{Rate, Row, Samples, Timer, first_run, normal};
+use crate::bench::{Noise, Rate, Row, Samples, Timer, first_run};
 
 /// At least so many elements are compared with the reference, in whole rows.
 const SAMPLES: usize = 8192;
@@ -147,36 +148,34 @@ impl Workload {
             .collect()
     }
 
-    pub fn bench(&self, device: &Device) -> Result<Row> {
+    pub fn bench(&self, timer: &Timer) -> Result<Row> {
         ensure!(self.rows > 0 && self.cols > 0, "the input is empty, so there is nothing to check");
-        with_type!(self.dtype, T => self.bench_as::<T>(device))
+        with_type!(self.dtype, T => self.bench_as::<T>(timer))
     }
 
-    fn bench_as<T: Real>(&self, device: &Device) -> Result<Row> {
-        let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(0));
-        let timer = Timer::new(device, stream)?;
+    fn bench_as<T: Real>(&self, timer: &Timer) -> Result<Row> {
+        let (Timer { device, stream, .. }, rng) = (timer, &mut Rng::with_seed(0));
         let mut sets = timer.sets(|| Ok(self.set::<T>(stream)?), |set| size_of::<T>() * set.x.len())?;
-        let [x, weight, bias] =
-            [sets[0].x.len(), sets[0].weight.len(), sets[0].bias.len()].map(|count| normal::<T>(count, 1.0, rng));
+        let [x, weight, bias] = [(); 3].map(|()| Noise::<T>::normal(1.0, rng));
         for set in &mut sets {
-            stream.copy_from_host(&x, &mut set.x)?;
-            stream.copy_from_host(&weight, &mut set.weight)?;
-            stream.copy_from_host(&bias, &mut set.bias)?;
+            x.fill(timer, &mut set.x)?;
+            weight.fill(timer, &mut set.weight)?;
+            bias.fill(timer, &mut set.bias)?;
         }
-        let widen = |values: &[T]| Vec::from_iter(values.iter().map(|value| value.widen()));
+        let line =
+            |noise: &Noise<T>, row: usize| Vec::from_iter((0..self.cols).map(|at| noise.at(row * self.cols + at)));
         let (weight, bias, per_row) =
-            (widen(&weight), widen(&bias), if self.op == Kind::RowSum { 2 } else { self.cols });
+            (line(&weight, 0), line(&bias, 0), if self.op == Kind::RowSum { 2 } else { self.cols });
         let checked =
             (0..SAMPLES.div_ceil(per_row).min(self.rows)).map(|_| rng.usize(..self.rows)).chain([0, self.rows - 1]);
-        let samples = Samples(
-            checked
-                .flat_map(|row| self.expected(row, [&widen(&x[row * self.cols..][..self.cols]), &weight, &bias]))
-                .collect(),
-        );
+        let expected = Vec::from_iter(checked)
+            .into_par_iter()
+            .flat_map(|row| self.expected(row, [&line(&x, row), &weight, &bias]));
+        let samples = Samples(expected.collect());
 
         let (run, first_ms) = first_run(stream, || Ok(self.plan::<T>(device, stream)?), |run| Ok(run(&mut sets[0])?))?;
         let mut contestants = vec![timer.capture(&mut sets, |set| Ok(run(set)?))?];
-        let error = samples.check(stream, &contestants[0], &mut sets[0].out)?;
+        let error = samples.check(timer, &contestants[0], &mut sets[0].out)?;
 
         // The copy reads half of the elements that the operator moves, from the same inputs, and writes the other half.
         let moved = sets[0].x.len() + sets[0].out.len();
