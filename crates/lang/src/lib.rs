@@ -40,14 +40,17 @@ pub use grid::{
 };
 pub use merge::{Merge, Merger, Vars};
 pub use parameter::{Parameter, Signature};
-pub use pipeline::{Consumers, Filling, Pipeline, Stage, Staged};
+pub use pipeline::{Consumers, Filling, Pipeline, Ring, Stage, Staged};
 pub use random::Philox;
 pub use report::{Printable, require};
 pub use schedule::{Peers, Schedule, Tiling};
-pub use sync::{Mbarrier, elect_one, fence, fence_async_proxy, fence_block, sync_block, sync_cluster, sync_warp};
+pub use sync::{
+    Mbarrier, NamedBarriers, elect_one, fence, fence_async_proxy, fence_block, sync_block, sync_cluster, sync_warp,
+};
 pub use texture::{SurfaceInOut, TextureIn};
 pub use tile::{
-    Accumulator, Dim, Distribution, MmaOperand, Order, SharedTile, Staging, Tile, TileOperand, TileVar, mma_wait,
+    Accumulator, Dim, Distribution, MmaOperand, Order, PackedVar, SharedTile, Staging, Tile, TileOperand, TileVar,
+    mma_wait,
 };
 pub use trace::{Program, fail, target, trace};
 pub use value::{
@@ -57,5 +60,5 @@ pub use view::{
     Access, Atomic, Coordinates, In, InOut, Layout, MAX_EXTENT, Out, OwnedIndices, ReadOnly, ReadWrite, Table,
     Traversal, View, Window, Writable, shared,
 };
-pub use warploom_ir::{self as ir, Error, Feature, Target};
+pub use warploom_ir::{self as ir, Error, Eviction, Feature, Target};
 pub use warploom_macros::{Merge, device, device_closure, kernel};

@@ -1,6 +1,8 @@
 //! The multi-stage pipeline: a ring of shared tiles that are filled while others are used.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::ops::Deref;
+use std::rc::Rc;
 
 use warploom_ir::{Eviction, Fence, Op, ScopeId};
 
@@ -25,25 +27,40 @@ pub struct Consumers {
     pub teams: u32,
 }
 
-/// A ring of stages in shared memory. Stages are [produced](Self::produce), [acquired](Self::acquire) and
+/// A [`Ring`] of stages, and the threads that fill and use it. It may have [more rings](Self::ring).
+#[derive(Debug)]
+pub struct Pipeline(Ring);
+
+/// Stages in shared memory, which are [produced](Self::produce), [acquired](Self::acquire) and
 /// [released](Self::release) in one order.
 #[derive(Debug)]
-pub struct Pipeline {
+pub struct Ring {
     stages: u32,
-    specialized: Option<Specialized>,
+    specialized: Option<(Rc<Specialized>, Barriers)>,
     produced: Cursor,
     acquired: Cursor,
     released: Cursor,
 }
 
+/// What the rings of a specialised pipeline have in common.
 #[derive(Debug)]
 struct Specialized {
     consumers: Consumers,
-    /// The shared offset of the mbarriers: one for each stage being full, then for its being empty, then for each turn.
-    barriers: u32,
+    producer_registers: Cell<u32>,
+    /// Each ring's mbarriers, and its producer's place.
+    rings: RefCell<Vec<(Barriers, Cursor)>>,
+    /// The shared offset of an mbarrier for each team's turn.
+    turn_barriers: u32,
     turns: Var<u32>,
     /// Whose work is being traced.
     role: Cell<Option<Role>>,
+}
+
+/// A ring's mbarriers: one for each stage being full, and then one for each being empty.
+#[derive(Clone, Copy, Debug)]
+struct Barriers {
+    offset: u32,
+    stages: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,7 +70,7 @@ enum Role {
 }
 
 /// A place in the ring, and the parity of the laps so far.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 struct Cursor {
     stage: Var<u32>,
     lap: Var<u32>,
@@ -81,7 +98,8 @@ pub struct Filling {
     full: Option<Val<u32>>,
     /// Bytes are counted while tracing, so each copy must be in this block, where it runs exactly once.
     scope: Option<ScopeId>,
-    bytes: Cell<u32>,
+    bytes: Rc<Cell<u32>>,
+    eviction: Eviction,
 }
 
 fn scope() -> Option<ScopeId> {
@@ -110,6 +128,35 @@ impl Cursor {
     }
 }
 
+impl Barriers {
+    fn full(self, stage: Val<u32>) -> Val<u32> {
+        stage * MBARRIER_BYTES + self.offset
+    }
+
+    fn empty(self, stage: Val<u32>) -> Val<u32> {
+        self.full(stage + self.stages)
+    }
+
+    /// Waits until all that was produced has landed, whether or not it is ever acquired.
+    fn drain(self, produced: Cursor) {
+        let (next, lap) = (produced.stage.get(), produced.lap.get());
+        // The stages from the next one on were last filled a lap ago. In the first lap, that wait passes at once.
+        range(0, self.stages).for_each(|stage| wait(self.full(stage), lap ^ stage.ge(next).cast::<u32>()));
+    }
+}
+
+fn wait(barrier: Val<u32>, parity: Val<u32>) {
+    trace::push(Op::MbarrierWait { barrier: barrier.ir(), parity: parity.ir() });
+}
+
+impl Deref for Pipeline {
+    type Target = Ring;
+
+    fn deref(&self) -> &Ring {
+        &self.0
+    }
+}
+
 impl Pipeline {
     /// A pipeline that all threads of the block both fill, by `cp.async`, and use.
     ///
@@ -118,14 +165,7 @@ impl Pipeline {
     #[track_caller]
     pub fn new(stages: u32) -> Self {
         let _line = trace::line();
-        trace::check((2..=32).contains(&stages), || format!("a pipeline has 2 to 32 stages, not {stages}"));
-        Self {
-            stages: stages.clamp(2, 32),
-            specialized: None,
-            produced: Cursor::new(),
-            acquired: Cursor::new(),
-            released: Cursor::new(),
-        }
+        Self(Ring::new(stages, 2, None))
     }
 
     /// A pipeline that one thread fills by TMA, and that other warpgroups use. This sets the block: the consumers, and
@@ -140,46 +180,36 @@ impl Pipeline {
         }
         set_block([(warpgroups + 1) * WARPGROUP]);
         set_blocks_per_sm(1);
-        let pipeline = Self::new(stages);
-        let barriers = allocate(((2 * pipeline.stages + consumers.teams) * MBARRIER_BYTES).into(), MBARRIER_BYTES);
-        Self {
-            specialized: Some(Specialized { consumers, barriers, turns: Var::new(0), role: Cell::new(None) }),
-            ..pipeline
-        }
+        let specialized = Specialized {
+            consumers,
+            producer_registers: Cell::new(if warpgroups == 2 { 40 } else { 32 }),
+            rings: RefCell::default(),
+            turn_barriers: allocate((consumers.teams * MBARRIER_BYTES).into(), MBARRIER_BYTES),
+            turns: Var::new(0),
+            role: Cell::new(None),
+        };
+        Self(Ring::new(stages, 2, Some(Rc::new(specialized))))
     }
 
-    /// Reserves a tile in each stage.
+    /// Another ring, for tiles that come at another pace. With one stage it holds tiles that stay for many steps: the
+    /// producer of a specialised pipeline refills it once it is released, and any other pipeline fills it once.
     #[track_caller]
-    pub fn tile<T: Element>(&self, shape: [u32; 2], order: Order) -> Staged<T> {
-        Staged { first: SharedTile::several(self.stages, shape, order), stages: self.stages }
+    pub fn ring(&self, stages: u32) -> Ring {
+        let _line = trace::line();
+        trace::check(!trace::with(|tracer| tracer.is_specialized), || "a ring is added before `specialize`".into());
+        Ring::new(stages, 1, self.specialized.as_ref().map(|(specialized, _)| specialized.clone()))
     }
 
-    /// The `index`th mbarrier of a kind: 0 for full stages, 1 for empty ones, 2 for turns.
-    fn barrier(&self, kind: u32, index: Val<u32>) -> Option<Val<u32>> {
-        self.specialized
-            .as_ref()
-            .map(|specialized| (index + kind * self.stages) * MBARRIER_BYTES + specialized.barriers)
-    }
-
-    /// Refuses a step of a specialised pipeline outside the role that it belongs to.
-    fn check_role(&self, verb: &str, role: Role) {
-        trace::check(self.specialized.as_ref().is_none_or(|specialized| specialized.role.get() == Some(role)), || {
-            let role = if role == Role::Producer { "producer" } else { "consumer" };
-            format!("in a specialised pipeline, `{verb}` belongs in the {role} that is given to `specialize`")
-        });
-    }
-
-    /// Waits until all that was produced has landed, whether or not it is ever acquired.
-    fn drain(&self) {
-        let (next, lap) = (self.produced.stage.get(), self.produced.lap.get());
-        range(0, self.stages).for_each(|stage| {
-            // The stages from the next one on were last filled a lap ago. In the first lap, that wait passes at once.
-            let parity = lap ^ stage.ge(next).cast::<u32>();
-            trace::push(Op::MbarrierWait {
-                barrier: self.barrier(0, stage).unwrap_or_default().ir(),
-                parity: parity.ir(),
-            });
-        });
+    /// Leaves the producer's threads so many registers, a multiple of 8 from 24 to 88, and the consumers the rest.
+    /// Without it they have 40 beside two warpgroups, and 32 beside more.
+    #[track_caller]
+    pub fn set_producer_registers(&self, count: u32) {
+        let is_possible = (24..=88).contains(&count) && count.is_multiple_of(8);
+        if trace::check(is_possible, || format!("a producer has a multiple of 8 registers from 24 to 88, not {count}"))
+            && let Some((specialized, _)) = &self.specialized
+        {
+            specialized.producer_registers.set(count);
+        }
     }
 
     /// Runs `producer` in one thread, and `consumer` in each warpgroup of consumers, with its team and its place in that.
@@ -189,20 +219,21 @@ impl Pipeline {
     #[track_caller]
     pub fn specialize(&self, producer: impl Fn(), consumer: impl Fn(Val<u32>, Val<u32>)) {
         let line = trace::line();
-        let Some(Specialized { consumers: Consumers { warpgroups, teams }, barriers, ref role, .. }) = self.specialized
-        else {
+        let Some((specialized, _)) = &self.specialized else {
             return trace::fail("only a pipeline from `Pipeline::specialized` has a producer of its own");
         };
+        let Specialized { consumers: Consumers { warpgroups, teams }, turn_barriers, ref role, .. } = **specialized;
+        let rings = specialized.rings.borrow().clone();
         let is_first = trace::with(|tracer| !std::mem::replace(&mut tracer.is_specialized, true));
         trace::check(is_first && scope().is_none(), || "`specialize` comes once, outside any branch or loop".into());
         let (warps, cluster) = (warpgroups * WARPS_PER_GROUP, grid::config().cluster);
         when(thread_index().eq(0), || {
-            let arrivals = [(self.stages, 1), (self.stages, warps * cluster), (teams, warps)];
-            let arrivals =
-                arrivals.into_iter().flat_map(|(count, arrivals)| std::iter::repeat_n(arrivals, count as usize));
-            for (index, arrivals) in (0..).zip(arrivals) {
-                trace::push(Op::MbarrierInit { barrier: (barriers + index * MBARRIER_BYTES).into(), arrivals });
+            let init = |barrier: Val<u32>, arrivals| trace::push(Op::MbarrierInit { barrier: barrier.ir(), arrivals });
+            for (barriers, _) in &rings {
+                (0..barriers.stages).for_each(|stage| init(barriers.full(stage.into()), 1));
+                (0..barriers.stages).for_each(|stage| init(barriers.empty(stage.into()), warps * cluster));
             }
+            (0..teams).for_each(|team| init((turn_barriers + team * MBARRIER_BYTES).into(), warps));
             trace::push(Op::Fence(Fence::MbarrierInit));
         });
         let meet = || if cluster > 1 { trace::push(Op::ClusterBarrier { relaxed: true }) } else { sync_block() };
@@ -211,7 +242,7 @@ impl Pipeline {
         let (consuming, warpgroup) = (warpgroups * teams, warp_index() / WARPS_PER_GROUP);
         let set_registers = |is_consumer: bool| {
             let each = trace::target().registers_per_sm() / ((consuming + 1) * WARPGROUP) / 8 * 8;
-            let producer = if consuming == 2 { 40 } else { 32 };
+            let producer = specialized.producer_registers.get();
             let count = if is_consumer { (each * (consuming + 1) - producer) / consuming / 8 * 8 } else { producer };
             if consuming > 1 {
                 trace::push(Op::SetRegisters { count, increase: is_consumer });
@@ -226,7 +257,7 @@ impl Pipeline {
             } else {
                 let produce_all = || {
                     line.resume(&producer);
-                    self.drain();
+                    rings.iter().for_each(|&(barriers, produced)| barriers.drain(produced));
                 };
                 when(warp_index().eq(consuming * WARPS_PER_GROUP), || when(elect_one(), produce_all));
             }
@@ -239,20 +270,72 @@ impl Pipeline {
         }
     }
 
+    /// Runs `consume`, which acquires exactly `stages` stages of the pipeline's own ring, once the team before this one
+    /// has acquired as many.
+    #[track_caller]
+    pub fn turn(&self, stages: impl IntoVal<u32>, consume: impl FnOnce()) {
+        let line = trace::line();
+        self.barriers("turn", Role::Consumer);
+        let Some(&Specialized {
+            consumers: Consumers { warpgroups, teams: teams @ 2.. }, turns, turn_barriers, ..
+        }) = self.specialized.as_ref().map(|(specialized, _)| &**specialized)
+        else {
+            return line.resume(consume);
+        };
+        let (team, turn) = (warp_index() / (warpgroups * WARPS_PER_GROUP) % teams, turns.get());
+        let others = turn.eq(0).select(team, teams - 1) * (stages.into_val() % (2 * self.stages));
+        [&self.acquired, &self.released].into_iter().for_each(|cursor| cursor.skip(others, self.stages));
+        let [own, next] = [team, (team + 1) % teams].map(|team| team * MBARRIER_BYTES + turn_barriers);
+        wait(own, (turn + team.eq(0).cast::<u32>()) % 2);
+        line.resume(consume);
+        when(elect_one(), || trace::push(Op::MbarrierArrive { barrier: next.ir(), rank: None, bytes: None }));
+        turns.set(turn + 1);
+    }
+}
+
+impl Ring {
+    fn new(stages: u32, fewest: u32, specialized: Option<Rc<Specialized>>) -> Self {
+        trace::check((fewest..=32).contains(&stages), || format!("a pipeline has {fewest} to 32 stages, not {stages}"));
+        let (stages, produced) = (stages.clamp(fewest, 32), Cursor::new());
+        let specialized = specialized.map(|specialized| {
+            let barriers = Barriers { offset: allocate((2 * stages * MBARRIER_BYTES).into(), MBARRIER_BYTES), stages };
+            specialized.rings.borrow_mut().push((barriers, produced));
+            (specialized, barriers)
+        });
+        Self { stages, specialized, produced, acquired: Cursor::new(), released: Cursor::new() }
+    }
+
+    /// Reserves a tile in each stage.
+    #[track_caller]
+    pub fn tile<T: Element>(&self, shape: [u32; 2], order: Order) -> Staged<T> {
+        Staged { first: SharedTile::several(self.stages, shape, order), stages: self.stages }
+    }
+
+    /// Its mbarriers, if it is specialised. Then a step outside the role that it belongs to is refused.
+    fn barriers(&self, verb: &str, role: Role) -> Option<Barriers> {
+        let (specialized, barriers) = self.specialized.as_ref()?;
+        trace::check(specialized.role.get() == Some(role), || {
+            let role = if role == Role::Producer { "producer" } else { "consumer" };
+            format!("in a specialised pipeline, `{verb}` belongs in the {role} that is given to `specialize`")
+        });
+        Some(*barriers)
+    }
+
     /// Waits until the next stage is free, and starts the copies that `fill` asks for.
     #[track_caller]
     pub fn produce(&self, fill: impl FnOnce(&Filling)) {
         let line = trace::line();
-        self.check_role("produce", Role::Producer);
+        let barriers = self.barriers("produce", Role::Producer);
         let (index, lap) = self.produced.advance(self.stages);
-        if let Some(empty) = self.barrier(1, index) {
-            trace::push(Op::MbarrierWait { barrier: empty.ir(), parity: (lap ^ 1).ir() });
+        if let Some(barriers) = barriers {
+            wait(barriers.empty(index), lap ^ 1);
         }
         let filling = Filling {
             stage: Stage { index, stages: self.stages },
-            full: self.barrier(0, index),
+            full: barriers.map(|barriers| barriers.full(index)),
             scope: scope(),
-            bytes: Cell::new(0),
+            bytes: Rc::default(),
+            eviction: Eviction::Normal,
         };
         line.resume(|| fill(&filling));
         trace::push(match filling.full {
@@ -267,12 +350,12 @@ impl Pipeline {
     #[track_caller]
     pub fn acquire(&self) -> Stage {
         let _line = trace::line();
-        self.check_role("acquire", Role::Consumer);
+        let barriers = self.barriers("acquire", Role::Consumer);
         let (index, lap) = self.acquired.advance(self.stages);
-        if let Some(full) = self.barrier(0, index) {
-            trace::push(Op::MbarrierWait { barrier: full.ir(), parity: lap.ir() });
+        if let Some(barriers) = barriers {
+            wait(barriers.full(index), lap);
         } else {
-            trace::push(Op::CopyWait { pending: self.stages - 2 });
+            trace::push(Op::CopyWait { pending: self.stages.saturating_sub(2) });
             sync_block();
         }
         Stage { index, stages: self.stages }
@@ -282,32 +365,13 @@ impl Pipeline {
     #[track_caller]
     pub fn release(&self) {
         let _line = trace::line();
-        self.check_role("release", Role::Consumer);
-        let Some(empty) = self.barrier(1, self.released.advance(self.stages).0) else { return };
+        let Some(barriers) = self.barriers("release", Role::Consumer) else { return };
+        let empty = barriers.empty(self.released.advance(self.stages).0);
         let (cluster, lane) = (grid::config().cluster, lane_index());
         sync_warp();
         when(lane.lt(cluster), || {
             trace::push(Op::MbarrierArrive { barrier: empty.ir(), rank: (cluster > 1).then(|| lane.ir()), bytes: None })
         });
-    }
-
-    /// Runs `consume`, which acquires exactly `stages` stages, once the team before this one has acquired as many.
-    #[track_caller]
-    pub fn turn(&self, stages: impl IntoVal<u32>, consume: impl FnOnce()) {
-        let line = trace::line();
-        self.check_role("turn", Role::Consumer);
-        let Some(Specialized { consumers: Consumers { warpgroups, teams: teams @ 2.. }, turns, .. }) = self.specialized
-        else {
-            return line.resume(consume);
-        };
-        let (team, turn) = (warp_index() / (warpgroups * WARPS_PER_GROUP) % teams, turns.get());
-        let others = turn.eq(0).select(team, teams - 1) * (stages.into_val() % (2 * self.stages));
-        [&self.acquired, &self.released].into_iter().for_each(|cursor| cursor.skip(others, self.stages));
-        let [own, next] = [team, (team + 1) % teams].map(|team| self.barrier(2, team).unwrap_or_default().ir());
-        trace::push(Op::MbarrierWait { barrier: own, parity: ((turn + team.eq(0).cast::<u32>()) % 2).ir() });
-        line.resume(consume);
-        when(elect_one(), || trace::push(Op::MbarrierArrive { barrier: next, rank: None, bytes: None }));
-        turns.set(turn + 1);
     }
 }
 
@@ -322,6 +386,11 @@ impl Stage {
 }
 
 impl Filling {
+    /// The same stage, whose TMA copies tell the L2 cache how soon to give their data up. `cp.async` takes no hint.
+    pub fn evicting(&self, eviction: Eviction) -> Self {
+        Self { eviction, bytes: self.bytes.clone(), ..*self }
+    }
+
     /// Copies a window into this stage's tile, with zeros for its padding.
     #[track_caller]
     pub fn copy<T: Element, A: Access>(&self, from: &Window<T, A>, to: &Staged<T>) {
@@ -357,7 +426,7 @@ impl Filling {
                         shared,
                         barrier: full.ir(),
                         multicast,
-                        eviction: Eviction::Normal,
+                        eviction: self.eviction,
                     });
                 }
                 self.bytes.set(self.bytes.get() + lines * length * size_of::<T>() as u32);

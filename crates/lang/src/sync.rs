@@ -79,6 +79,53 @@ impl Mbarrier {
     }
 }
 
+/// Barriers for some of a block's warps, at which they may also arrive without waiting: PTX's `bar.sync` and
+/// `bar.arrive` with a number. A kernel has at most 15.
+///
+/// One opens when as many threads as it is for have come, and whoever waits then sees all that those did before.
+#[derive(Clone, Copy, Debug)]
+pub struct NamedBarriers {
+    first: Val<u32>,
+    count: u32,
+    threads: u32,
+}
+
+impl NamedBarriers {
+    /// Reserves `count`, each for so many threads, in whole warps.
+    #[track_caller]
+    pub fn new(count: u32, threads: u32) -> Self {
+        let (_line, block) = (trace::line(), grid::block_size());
+        // Barrier 0 is the whole block's.
+        let before = trace::with(|tracer| tracer.named_barriers);
+        let total = before.saturating_add(count);
+        trace::check(count > 0 && total <= 15, || format!("a kernel has 1 to 15 named barriers, not {total}"));
+        trace::check((1..=block).contains(&threads) && threads.is_multiple_of(WARP), || {
+            format!("a barrier is for whole warps of the block's {block} threads, not for {threads}")
+        });
+        trace::with(|tracer| tracer.named_barriers = total.min(15));
+        Self { first: (before + 1).into(), count: count.max(1), threads }
+    }
+
+    #[track_caller]
+    fn meet(&self, index: Val<u32>, wait: bool) {
+        let _line = trace::line();
+        let id = self.first.own_offset() + index % self.count;
+        trace::push(Op::Barrier { id: id.ir(), threads: Some(self.threads), wait });
+    }
+
+    /// Arrives at one, by its index modulo their count, and waits until it opens. The whole warp must call this.
+    #[track_caller]
+    pub fn sync(&self, index: impl IntoVal<u32>) {
+        self.meet(index.into_val(), true);
+    }
+
+    /// Like [`Self::sync`], but goes on at once.
+    #[track_caller]
+    pub fn arrive(&self, index: impl IntoVal<u32>) {
+        self.meet(index.into_val(), false);
+    }
+}
+
 /// True in exactly one lane. The whole warp must call it.
 #[track_caller]
 pub fn elect_one() -> Val<bool> {

@@ -1,19 +1,24 @@
 //! Tracing: running a Rust function so that what it does with device values becomes IR.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::fmt;
 use std::marker::PhantomData;
 use std::panic::Location;
 
-use warploom_ir::{self as ir, Builder, Error, Op, Target};
+use warploom_ir::{self as ir, Builder, Error, Op, ScopeId, Target};
 
-use crate::Signature;
+use crate::view::Place;
+use crate::{Signature, Val};
 
 /// The kernel that this thread is tracing.
 pub(crate) struct Tracer {
     pub(crate) builder: Builder,
     pub(crate) has_grid: bool,
     pub(crate) is_specialized: bool,
+    pub(crate) named_barriers: u32,
+    /// The entries of tables that layouts have looked up, by their place, with the block that read each.
+    pub(crate) entries: HashMap<Place, (Option<ScopeId>, Val<u32>)>,
     /// The first line at which a thread ends early.
     first_exit: Option<ir::Location>,
     error: Option<Error>,
@@ -79,6 +84,8 @@ pub fn trace<P: Signature>(
         builder: Builder::new(name, target),
         has_grid: false,
         is_specialized: false,
+        named_barriers: 0,
+        entries: HashMap::new(),
         first_exit: None,
         error: None,
     };

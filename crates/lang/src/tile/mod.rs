@@ -20,7 +20,7 @@ pub use distribution::{Dim, Distribution};
 pub use mma::{Accumulator, MmaOperand, mma_wait};
 pub use shared::{Order, SharedTile};
 pub use staging::Staging;
-pub use var::TileVar;
+pub use var::{PackedVar, TileVar};
 
 use crate::{IntoVal, Merge, Merger, Scalar, Val, trace};
 

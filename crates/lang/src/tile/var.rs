@@ -1,6 +1,9 @@
 //! Tiles that change.
 
-use crate::{Distribution, Scalar, Tile, Var, trace};
+use std::marker::PhantomData;
+
+use crate::value::{pack, unpack};
+use crate::{Distribution, Half, Scalar, Tile, Val, Var, trace};
 
 /// A [`Tile`] of variables, which carries its elements round a loop.
 #[derive(Clone, Debug)]
@@ -46,5 +49,42 @@ impl<T: Scalar> TileVar<T> {
     #[track_caller]
     pub fn warploom_assign(&self, tile: Tile<T>) {
         self.set(&tile);
+    }
+}
+
+/// A [`TileVar`] of 16-bit floats, two to a register, as tensor cores take them.
+#[derive(Clone, Debug)]
+pub struct PackedVar<T> {
+    distribution: Distribution,
+    pairs: Vec<Var<u32>>,
+    element: PhantomData<T>,
+}
+
+impl<T: Half> PackedVar<T> {
+    /// One that starts as `tile`, of which each thread holds an even number of elements.
+    #[track_caller]
+    pub fn new(tile: &Tile<T>) -> Self {
+        let (_line, count) = (trace::line(), tile.values.len());
+        trace::check(count.is_multiple_of(2), || format!("a thread's {count} elements cannot be packed in pairs"));
+        let pairs = (0..count.div_ceil(2)).map(|_| Var::undefined()).collect();
+        let var = Self { distribution: tile.distribution.clone(), pairs, element: PhantomData };
+        var.set(tile);
+        var
+    }
+
+    /// Its elements now.
+    #[track_caller]
+    pub fn get(&self) -> Tile<T> {
+        let _line = trace::line();
+        Tile::from_values(&self.distribution, unpack(self.pairs.iter().map(|pair| pair.get().ir()).collect()))
+    }
+
+    /// Changes its elements.
+    #[track_caller]
+    pub fn set(&self, tile: &Tile<T>) {
+        let _line = trace::line();
+        for (var, pair) in self.pairs.iter().zip(tile.broadcast(&self.distribution).values.chunks_exact(2)) {
+            var.set(Val::from_ir(pack(pair)[0]));
+        }
     }
 }

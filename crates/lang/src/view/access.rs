@@ -185,3 +185,21 @@ impl<T: Element, const R: usize, A: Access> View<T, R, A> {
         self.store_places(&self.run(from, N), &vector.0);
     }
 }
+
+impl View<u32> {
+    /// An entry of a table. One that nothing writes is read once, so the elements that share it stay neighbours.
+    pub(super) fn entry(&self, at: Val<u32>, wanted: Val<bool>) -> Val<u32> {
+        let place = self.places([[at]], Outside::Fault, wanted)[0];
+        let known = trace::with(|tracer| {
+            let &(scope, entry) = tracer.entries.get(&place)?;
+            scope.is_none_or(|scope| tracer.builder.is_open(scope)).then_some(entry)
+        });
+        known.unwrap_or_else(|| {
+            let entry = self.load_places(&[place])[0];
+            if matches!(self.memory, Memory::Global { constant: true, .. }) {
+                trace::with(|tracer| tracer.entries.insert(place, (tracer.builder.scope(), entry)));
+            }
+            entry
+        })
+    }
+}

@@ -195,7 +195,7 @@ impl Layout {
                         Table::Constants(entries) => (0..)
                             .zip(entries)
                             .fold(0.into(), |other, (index, &entry)| at.eq(index).select(entry, other)),
-                        Table::Tensor(entries) => entries.load_where(at, present),
+                        Table::Tensor(entries) => entries.entry(at, present),
                     };
                 }
             }

@@ -10,6 +10,7 @@ pub fn add(suite: &mut Suite) {
     add!(suite.gpu(Target::SM_90A), threads_outlive_their_copies);
     suite
         .host("pipelines::threads_outlive_their_copies", || threads_outlive_their_copies(&Device::checked_simulator()));
+    add!(suite.targets(&[Target::SM_90A]), rings_go_at_their_own_pace);
     suite.host("pipelines::misuse_is_refused", misuse_is_refused);
 }
 
@@ -60,6 +61,47 @@ fn threads_outlive_their_copies(device: &Device) -> Outcome {
     Ok(())
 }
 
+/// Two warpgroups take turns to add `steps` tiles of `x`, each times the first, to `out`.
+#[kernel]
+fn scaled_sums(x: In<f16, 2>, steps: Val<u32>, out: InOut<f32, 2>) {
+    let (x, pipeline) = (x.with_aligned_rows(16), Pipeline::specialized(2, Consumers { warpgroups: 2, teams: 1 }));
+    set_grid([1]);
+    pipeline.set_producer_registers(24);
+    let (once, turns) = (pipeline.ring(1), NamedBarriers::new(2, 2 * WARPGROUP));
+    let (first, others) = (once.tile(SHAPE, Order::RowMajor), pipeline.tile(SHAPE, Order::RowMajor));
+    let producer = || {
+        once.produce(|stage| stage.evicting(Eviction::Last).copy(&x.window([0, 0], SHAPE), &first));
+        for step in 0..steps {
+            pipeline.produce(|stage| stage.evicting(Eviction::First).copy(&x.window((16 * step, 0), SHAPE), &others));
+        }
+    };
+    pipeline.specialize(producer, |_, warpgroup| {
+        let (spread, out) = (Distribution::coalesced(SHAPE, WARPGROUP, 2), out.window([0, 0], SHAPE));
+        let factor = PackedVar::new(&once.acquire().tile(&first).load(&spread));
+        for step in 0..steps {
+            let term = pipeline.acquire().tile(&others).load(&spread).cast::<f32>() * factor.get().cast::<f32>();
+            pipeline.release();
+            if step + warpgroup > 0 {
+                turns.sync(warpgroup);
+            }
+            out.store(&(out.load(&spread) + term));
+            if step + warpgroup < steps {
+                turns.arrive(warpgroup + 1);
+            }
+        }
+    });
+}
+
+fn rings_go_at_their_own_pace(device: &Device) -> Outcome {
+    let (stream, element) = (device.stream()?, |index: usize| (index % 7) as f32);
+    let x = stream.upload(&Vec::from_iter((0..5 * 512).map(|index| f16::from_f32(element(index)))), [80, 32])?;
+    let mut out = stream.zeros([16, 32])?;
+    scaled_sums::compile(device)?.launch(&stream, &x, 5, &mut out)?;
+    let sum = |index| (0..5).map(|step| 2.0 * element(index) * element(index + 512 * step)).sum::<f32>();
+    assert_eq!(stream.download(&out)?, Vec::from_iter((0..512).map(sum)));
+    Ok(())
+}
+
 #[track_caller]
 fn refused(cause: &str, body: impl FnOnce(&Pipeline, In<f32, 2>)) {
     let traced = trace("misuse", Target::SM_90A, &["x"], |(x,): (In<f32, 2>,)| {
@@ -79,6 +121,10 @@ fn misuse_is_refused() -> Outcome {
     refused("`acquire` belongs in the consumer", |p, _| p.specialize(|| _ = p.acquire(), idle));
     refused("`release` belongs in the consumer", |p, _| { p.specialize(|| (), idle); p.release() });
     refused("`turn` belongs in the consumer", |p, _| p.turn(1, || ()));
+    refused("before `specialize`", |p, _| p.specialize(|| _ = p.ring(1), idle));
+    refused("not 20", |p, _| p.set_producer_registers(20));
+    refused("not 16", |_, _| (0..2).for_each(|_| _ = NamedBarriers::new(8, 64)));
+    refused("not for 48", |_, _| _ = NamedBarriers::new(1, 48));
     refused("comes once", |p, _| (0..2).for_each(|_| p.specialize(|| (), idle)));
     refused("outside any branch", |p, _| when(some(), || p.specialize(|| (), idle)));
     refused("cannot exit", |p, _| p.specialize(|| (), |_, _| when(some(), || { exit(); })));
