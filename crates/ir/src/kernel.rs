@@ -71,14 +71,49 @@ pub struct TensorMap<N = Value> {
     pub box_extents: [u32; 5],
     /// The swizzle. If there is one, the box's innermost side is exactly as wide.
     pub swizzle: Swizzle,
+    /// If set, a box is a column of pixels, and `box_extents` gives its channels and its pixels.
+    pub im2col: Option<Im2col>,
+}
+
+/// How TMA walks a tensor of channels, one to three spatial axes, and images. Each array has the spatial axes, width first.
+///
+/// A box starts at a pixel within the corners, and takes a step along the width for each next one. Past the upper corner
+/// it starts again at the lower one, a step further along the next axis. The copy's offsets are then added to each pixel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Im2col {
+    /// The first coordinate of the walk.
+    pub lower: [i32; 3],
+    /// The last coordinate that the walk may reach, from that of the tensor's last element.
+    pub upper: [i32; 3],
+    /// The length of a step: 1 to 8.
+    pub steps: [u32; 3],
+}
+
+impl Im2col {
+    /// The bits that the hardware has for a corner, which is signed, or an offset, given the number of spatial axes.
+    pub const fn bits(axes: usize) -> u32 {
+        match axes {
+            1 => 16,
+            2 => 8,
+            _ => 5,
+        }
+    }
+
+    /// Whether the hardware can walk so many spatial axes in this way.
+    pub fn is_possible(&self, axes: usize) -> bool {
+        let limit = 1 << (Self::bits(axes) - 1);
+        (1..=3).contains(&axes)
+            && self.lower.iter().chain(&self.upper).all(|corner| (-limit..limit).contains(corner))
+            && self.steps.iter().all(|step| (1..=8).contains(step))
+    }
 }
 
 impl<N: Copy> TensorMap<N> {
     /// The same map with other numbers.
     pub fn map<M>(&self, mut f: impl FnMut(N) -> M) -> TensorMap<M> {
-        let Self { element, address, rank, extents, strides, box_extents, swizzle } = *self;
+        let Self { element, address, rank, extents, strides, box_extents, swizzle, im2col } = *self;
         let (address, extents, strides) = (f(address), extents.map(&mut f), strides.map(&mut f));
-        TensorMap { element, address, rank, extents, strides, box_extents, swizzle }
+        TensorMap { element, address, rank, extents, strides, box_extents, swizzle, im2col }
     }
 }
 

@@ -230,7 +230,8 @@ pub enum Op {
 
     /// Starts a TMA copy of the box at `coordinates` (`i32`s, innermost first) of a tensor map to a shared offset, a
     /// multiple of 128. Elements outside the tensor are zeros, and the whole box counts at the mbarrier. With
-    /// `multicast`, a `u32` mask of ranks, each of those blocks gets both at the same offsets.
+    /// `multicast`, a `u32` mask of ranks, each of those blocks gets both at the same offsets. For an
+    /// [im2col](crate::Im2col) map, an offset for each spatial axis follows the coordinates.
     TmaLoad {
         map: u32,
         coordinates: Vec<Value>,

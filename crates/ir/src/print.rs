@@ -226,7 +226,8 @@ impl Display for Kernel {
                 (list(map.extents.iter().take(map.rank)), list(map.box_extents.iter().take(map.rank)));
             let strides = list(map.strides.iter().take(map.rank.saturating_sub(1)));
             write!(f, "  map{index}: {} at {}, extents [{extents}], strides [{strides}]", map.element, map.address)?;
-            writeln!(f, ", box [{sides}], swizzle {}", word(&map.swizzle))?;
+            let walk = map.im2col.map_or(String::new(), |im2col| format!(", {im2col:?}"));
+            writeln!(f, ", box [{sides}], swizzle {}{walk}", word(&map.swizzle))?;
         }
         let config = self.config;
         write!(f, "  launch [{}] blocks of [{}] threads", list(self.grid), list(config.block))?;

@@ -178,6 +178,10 @@ impl Verifier<'_> {
         check((1..=5).contains(&map.rank) && map.box_extents.iter().all(|side| (1..=256).contains(side)), || {
             format!("TMA copies boxes of 1 to 5 sides, each 1 to 256, not {:?}", map.box_extents)
         })?;
+        if let Some(im2col) = map.im2col {
+            let is_possible = im2col.is_possible(map.rank.saturating_sub(2)) && map.box_extents[2..] == [1; 3];
+            check(is_possible, || format!("TMA cannot walk a tensor of {} axes by {im2col:?}", map.rank))?;
+        }
         let width = map.box_extents[0] * map.element.bytes();
         check(
             if map.swizzle == Swizzle::None { width.is_multiple_of(16) } else { width == map.swizzle.bytes() },
@@ -262,7 +266,11 @@ impl Verifier<'_> {
             _ => false,
         };
         let is_box = |map: &u32, coordinates: &[Value]| {
-            self.kernel.tensor_maps.get(*map as usize).is_some_and(|map| map.rank == coordinates.len())
+            let count = |map: &TensorMap| match map.im2col {
+                Some(_) => matches!(op, Op::TmaLoad { .. }).then(|| 2 * map.rank - 2),
+                None => Some(map.rank),
+            };
+            self.kernel.tensor_maps.get(*map as usize).and_then(count) == Some(coordinates.len())
                 && coordinates.iter().all(|at| at.ty() == Type::I32)
         };
         let is_place = |object: &Value, geometry: &Geometry, coordinates: &[Value], ty: Type| {

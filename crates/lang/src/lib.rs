@@ -57,7 +57,7 @@ pub use value::{
     Bits, Element, Float, Half, Integer, IntoVal, Rounding, Scalar, Signed, Val, Var, Vector, bf16, e4m3, e5m2, f16,
 };
 pub use view::{
-    Access, Atomic, Coordinates, In, InOut, Layout, MAX_EXTENT, Out, OwnedIndices, ReadOnly, ReadWrite, Table,
+    Access, Atomic, Coordinates, In, InOut, Layout, MAX_EXTENT, Out, OwnedIndices, ReadOnly, ReadWrite, Slide, Table,
     Traversal, View, Window, Writable, shared,
 };
 pub use warploom_ir::{self as ir, Error, Eviction, Feature, Target};

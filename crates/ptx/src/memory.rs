@@ -164,6 +164,14 @@ impl Emitter<'_> {
         multicast: Option<Value>,
         eviction: Eviction,
     ) {
+        let (coordinates, taps) = coordinates.split_at(self.kernel.tensor_maps[map as usize].rank);
+        let tap = |&tap: &Value| {
+            let tap = self.operand(tap);
+            self.compute(Type::U16, "cvt.u16.s32", &tap)
+        };
+        let taps: Vec<_> = taps.iter().map(tap).collect();
+        let (mode, taps) =
+            if taps.is_empty() { ("", String::new()) } else { (".im2col", format!(", {}", braces(taps))) };
         let ([to, barrier], from) = (offsets.map(|offset| self.shared(offset)), self.registers(coordinates));
         let (cast, mask) = multicast.map_or(("", String::new()), |mask| {
             let mask = self.operand(mask);
@@ -174,9 +182,9 @@ impl Emitter<'_> {
             self.architecture = Target::SM_90A;
         }
         let (hint, policy) = self.cache_hint(eviction);
-        let opcode =
-            format!("cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes", coordinates.len());
-        emit!(self, "{opcode}{cast}{hint} {to}, [%map{map}, {from}], {barrier}{mask}{policy}");
+        let rank = coordinates.len();
+        let opcode = format!("cp.async.bulk.tensor.{rank}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes");
+        emit!(self, "{opcode}{cast}{hint} {to}, [%map{map}, {from}], {barrier}{taps}{mask}{policy}");
     }
 
     pub(crate) fn tma_store(&mut self, map: u32, coordinates: &[Value], shared: Value, eviction: Eviction) {

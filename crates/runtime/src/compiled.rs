@@ -158,27 +158,28 @@ impl Loaded {
 }
 
 fn encode(context: &cuda::Context, map: &ir::TensorMap<u64>) -> cuda::Result<cuda::TensorMap> {
-    cuda::TensorMap::tiled(
-        context,
-        &cuda::TiledTensor {
-            // A copy only cares for the size.
-            element: match map.element.bytes() {
-                1 => cuda::TensorElement::U8,
-                2 => cuda::TensorElement::U16,
-                4 => cuda::TensorElement::U32,
-                _ => cuda::TensorElement::U64,
-            },
-            address: map.address,
-            extents: &map.extents[..map.rank],
-            strides: &map.strides[..map.rank - 1],
-            box_extents: &map.box_extents[..map.rank],
-            swizzle: match map.swizzle {
-                ir::Swizzle::None => cuda::Swizzle::None,
-                ir::Swizzle::Bytes32 => cuda::Swizzle::Bytes32,
-                ir::Swizzle::Bytes64 => cuda::Swizzle::Bytes64,
-                ir::Swizzle::Bytes128 => cuda::Swizzle::Bytes128,
-            },
-            l2_promotion: cuda::L2Promotion::Bytes128,
+    let tensor = cuda::TiledTensor {
+        // A copy only cares for the size.
+        element: match map.element.bytes() {
+            1 => cuda::TensorElement::U8,
+            2 => cuda::TensorElement::U16,
+            4 => cuda::TensorElement::U32,
+            _ => cuda::TensorElement::U64,
         },
-    )
+        address: map.address,
+        extents: &map.extents[..map.rank],
+        strides: &map.strides[..map.rank - 1],
+        box_extents: &map.box_extents[..map.rank],
+        swizzle: match map.swizzle {
+            ir::Swizzle::None => cuda::Swizzle::None,
+            ir::Swizzle::Bytes32 => cuda::Swizzle::Bytes32,
+            ir::Swizzle::Bytes64 => cuda::Swizzle::Bytes64,
+            ir::Swizzle::Bytes128 => cuda::Swizzle::Bytes128,
+        },
+        l2_promotion: cuda::L2Promotion::Bytes128,
+    };
+    let Some(ir::Im2col { lower, upper, steps }) = &map.im2col else { return cuda::TensorMap::tiled(context, &tensor) };
+    let axes = map.rank - 2;
+    let walk = cuda::PixelWalk { lower: &lower[..axes], upper: &upper[..axes], steps: &steps[..axes] };
+    cuda::TensorMap::im2col(context, &tensor, &walk)
 }

@@ -10,4 +10,4 @@ pub use argument::Argument;
 pub use function::Function;
 pub use launch::{Arguments, LaunchConfig};
 pub use module::Module;
-pub use tensor_map::{L2Promotion, Swizzle, TensorElement, TensorMap, TiledTensor};
+pub use tensor_map::{L2Promotion, PixelWalk, Swizzle, TensorElement, TensorMap, TiledTensor};

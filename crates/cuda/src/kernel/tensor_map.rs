@@ -35,6 +35,17 @@ pub struct TiledTensor<'a> {
     pub l2_promotion: L2Promotion,
 }
 
+/// How an im2col copy goes from pixel to pixel. Each slice has an entry for each spatial axis, width first.
+#[derive(Clone, Copy, Debug)]
+pub struct PixelWalk<'a> {
+    /// The first coordinate of a filter's corner: minus the padding before the image.
+    pub lower: &'a [i32],
+    /// Its last, from the image's last: the padding after the image, less the filter's reach.
+    pub upper: &'a [i32],
+    /// The distance between pixels: from 1 to 8.
+    pub steps: &'a [u32],
+}
+
 /// The element type of a tensor map. Only reductions care about more than its size, so bytes serve for `i8` and fp8.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[expect(missing_docs, reason = "the variants are the types they name")]
@@ -146,12 +157,51 @@ impl TiledTensor<'_> {
     }
 }
 
+/// Checks a tensor, and that the GPU has TMA.
+fn check(context: &Context, tensor: &TiledTensor<'_>) -> Result<()> {
+    tensor.validate()?;
+    let (major, minor) = context.device().compute_capability;
+    require!(major >= 9, "tensor map", "it needs sm_90 or later, and this GPU is sm_{major}{minor}");
+    Ok(())
+}
+
 impl TensorMap {
+    /// Encodes a map for im2col copies from a tensor of channels, one to three spatial axes, and images. The first two
+    /// sides of the box are its channels and its pixels, and the others are 1.
+    pub fn im2col(context: &Context, tensor: &TiledTensor<'_>, walk: &PixelWalk<'_>) -> Result<Self> {
+        check(context, tensor)?;
+        let (rank, PixelWalk { lower, upper, steps }) = (tensor.extents.len(), *walk);
+        let agree = rank > 2 && [lower.len(), upper.len(), steps.len()] == [rank - 2; 3];
+        require!(agree, "tensor map", "{walk:?} does not suit a tensor of {rank} axes");
+        let mut all_steps = [1; MAX_RANK];
+        all_steps[1..rank - 1].copy_from_slice(steps);
+        let _current = context.make_current()?;
+        // SAFETY: each array has an entry for each axis that it describes, and the address is not dereferenced.
+        let map: CUtensorMap = unsafe {
+            get!(cuTensorMapEncodeIm2col(
+                _,
+                tensor.element.raw().0,
+                rank as u32,
+                ptr::without_provenance_mut(tensor.address as usize),
+                tensor.extents.as_ptr(),
+                tensor.strides.as_ptr(),
+                lower.as_ptr(),
+                upper.as_ptr(),
+                tensor.box_extents[0],
+                tensor.box_extents[1],
+                all_steps.as_ptr(),
+                CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                tensor.swizzle.raw().0,
+                tensor.l2_promotion.raw(),
+                CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            ))
+        }?;
+        Ok(Self(map.opaque))
+    }
+
     /// Encodes a map for tiled copies. It only computes, so it is legal in a capture. Needs sm_90 or later.
     pub fn tiled(context: &Context, tensor: &TiledTensor<'_>) -> Result<Self> {
-        tensor.validate()?;
-        let (major, minor) = context.device().compute_capability;
-        require!(major >= 9, "tensor map", "it needs sm_90 or later, and this GPU is sm_{major}{minor}");
+        check(context, tensor)?;
         // The driver wants a real array of strides even for one axis.
         let mut strides = [0; MAX_RANK];
         strides[..tensor.strides.len()].copy_from_slice(tensor.strides);

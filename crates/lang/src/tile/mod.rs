@@ -9,17 +9,19 @@ mod mma;
 mod picture;
 mod shared;
 mod staging;
+mod tma;
 mod var;
 
 use std::collections::HashMap;
 
 pub use arithmetic::TileOperand;
 pub(crate) use arithmetic::lifted;
-pub(crate) use copy::{TmaBoxes, copy_async};
+pub(crate) use copy::copy_async;
 pub use distribution::{Dim, Distribution};
 pub use mma::{Accumulator, MmaOperand, mma_wait};
 pub use shared::{Order, SharedTile};
 pub use staging::Staging;
+pub(crate) use tma::TmaBoxes;
 pub use var::{PackedVar, TileVar};
 
 use crate::{IntoVal, Merge, Merger, Scalar, Val, trace};

@@ -61,8 +61,10 @@ impl<T: Element> Staging<T> {
                 trace::push(Op::TmaCommit);
             });
         } else {
-            let ([rows, columns], few) = (slot.shape(), 4);
-            let by_rows = Distribution::coalesced([few, columns], WARP, 1);
+            let ([rows, columns], vector) = (slot.shape(), 16 / size_of::<T>() as u32);
+            let vector = if window.has_vectors(vector) { vector } else { 1 };
+            let few = if vector > 1 { rows } else { 4 };
+            let by_rows = Distribution::coalesced([few, columns], WARP, vector);
             sync_warp();
             range(0, rows / few).for_each(|step| {
                 let origin = (step * few, 0);

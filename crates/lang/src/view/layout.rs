@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use warploom_ir::{Binary, Expr, ScopeId};
 
+use super::Outline;
 use crate::report::{self, Printable};
 use crate::{In, IntoVal, Val, trace};
 
@@ -36,7 +37,8 @@ pub struct Layout {
     /// Shared by all layouts that derive from one, and so stay within its elements.
     pub(super) root: Rc<()>,
     /// The branch or loop whose conditions may have stood in for a guard.
-    proved_in: Option<ScopeId>,
+    pub(super) proved_in: Option<ScopeId>,
+    pub(super) outline: Option<Rc<Outline>>,
 }
 
 /// A map from upper coordinates to lower ones, nearer memory.
@@ -125,7 +127,7 @@ impl Layout {
             format!("{} extents have {} strides", shape.len(), strides.len())
         });
         strides.resize(shape.len(), 0.into());
-        Self { shape, steps: Vec::new(), strides, offset: 0.into(), root: Rc::new(()), proved_in: None }
+        Self { shape, steps: Vec::new(), strides, offset: 0.into(), root: Rc::new(()), proved_in: None, outline: None }
     }
 
     /// Consecutive elements, with the last axis fastest.
@@ -237,6 +239,7 @@ impl Layout {
 
     /// Puts an affine step on top. Over a strided box, that is another strided box.
     pub(super) fn affine(mut self, shape: Vec<Val<u32>>, sums: Vec<Sum>) -> Self {
+        let outline = self.kept_outline().and_then(|outline| outline.affine(&shape, &sums));
         if self.steps.is_empty() {
             let mut strides = vec![Val::from(0); shape.len()];
             for (sum, &stride) in sums.iter().zip(&self.strides) {
@@ -249,7 +252,7 @@ impl Layout {
         } else {
             self.steps.push(Step::Affine(sums));
         }
-        Self { shape, ..self }
+        Self { shape, ..self }.outlined(outline)
     }
 
     /// Checks the condition under which the next transform keeps `axis` in range. Where only the device can tell, each

@@ -5,6 +5,8 @@ mod atomic;
 mod batch;
 mod indices;
 mod layout;
+mod outline;
+mod patches;
 mod shared;
 mod tensor;
 mod transform;
@@ -19,6 +21,8 @@ pub use atomic::Atomic;
 pub use indices::OwnedIndices;
 pub(crate) use layout::Outside;
 pub use layout::{Layout, MAX_EXTENT, Table};
+pub(crate) use outline::{Outline, Patches};
+pub use patches::Slide;
 pub(crate) use shared::allocate;
 pub use shared::shared;
 pub use traversal::Traversal;
@@ -182,6 +186,14 @@ impl<T: Element, const R: usize, A: Access> View<T, R, A> {
         let Memory::Global { address, .. } = self.memory else { return None };
         self.layout.check_scope();
         Some((address + self.layout.offset * size_of::<T>() as u64, self.layout.strides()?))
+    }
+
+    /// The address of its outline's first element and that outline, if it has one and is in global memory.
+    pub(crate) fn global_outline(&self) -> Option<(Val<u64>, Outline)> {
+        let Memory::Global { address, .. } = self.memory else { return None };
+        self.layout.check_scope();
+        let outline = self.layout.outline()?;
+        Some((address + outline.strided.offset * size_of::<T>() as u64, outline))
     }
 }
 

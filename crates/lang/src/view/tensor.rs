@@ -131,7 +131,7 @@ impl<T: Element, const R: usize, A: Access> View<T, R, A> {
         }
         view.layout.shape[R - 1] = length & !(elements - 1);
         // The offset moves into the address, so the layouts of the old view no longer suit this one.
-        (view.layout.offset, view.layout.root) = (0.into(), Default::default());
+        (view.layout.offset, view.layout.root, view.layout.outline) = (0.into(), Default::default(), None);
         if let Memory::Global { address: base, .. } = &mut view.memory {
             *base = round_down(address, bytes);
         }

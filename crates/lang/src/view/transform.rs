@@ -56,7 +56,8 @@ impl Layout {
             return self;
         };
         let shape = order.iter().map(|&old| self.shape[old]).collect();
-        self.affine(shape, places.into_iter().map(Sum::axis).collect())
+        let outline = self.kept_outline().and_then(|outline| outline.permute(&order));
+        self.affine(shape, places.into_iter().map(Sum::axis).collect()).outlined(outline)
     }
 
     /// Keeps `length` elements of an axis, from `start`.
@@ -86,12 +87,11 @@ impl Layout {
     pub fn freeze(self, axis: usize, index: impl IntoVal<u32>) -> Self {
         enter!(self, "freeze", axis);
         let (index, extent) = (index.into_val(), self.shape[axis]);
-        self.provided(axis, index.lt(extent), "freeze: there is no index {} in {}", &[&index, &extent]).replace(
-            axis,
-            &[],
-            &[],
-            index,
-        )
+        let outline = (!index.is_on_host()).then(|| self.outline()?.freeze(axis, index));
+        let frozen = self
+            .provided(axis, index.lt(extent), "freeze: there is no index {} in {}", &[&index, &extent])
+            .replace(axis, &[], &[], index);
+        if let Some(outline) = outline { frozen.outlined(outline) } else { frozen }
     }
 
     /// Adds an axis of one element before `axis`.
@@ -205,6 +205,7 @@ impl Layout {
             return self;
         }
         let extents = self.shape[axes.clone()].to_vec();
+        let outline = self.kept_outline().and_then(|outline| outline.merge(axes.clone()));
         let is_dense = self.strides().is_some_and(|strides| {
             (axes.start + 1..axes.end).all(|axis| strides[axis - 1].is(strides[axis] * wide(self.shape[axis])))
         });
@@ -214,7 +215,7 @@ impl Layout {
             self.steps.extend(extents[1..].iter().map(|&by| Step::Split { axis: axes.start, by }));
         }
         self.shape.splice(axes, [checked_extent(product(&extents))]);
-        self
+        self.outlined(outline)
     }
 
     /// The same elements in the same order, in another shape.

@@ -2,7 +2,7 @@
 
 use warploom_ir::{Address, Op};
 
-use super::{Access, Coordinates, Outside, Place, ReadOnly, View, Writable};
+use super::{Access, Coordinates, Outside, Place, ReadOnly, View, Writable, is_vector};
 use crate::tile::matrices;
 use crate::{Distribution, Element, Tile, Val, trace};
 
@@ -62,6 +62,11 @@ impl<T: Element, A: Access> Window<T, A> {
 
     pub(crate) fn places(&self, elements: impl IntoIterator<Item = [Val<u32>; 2]>, wanted: Val<bool>) -> Vec<Place> {
         self.view.places(elements.into_iter().map(|element| self.at(element)), Outside::Padding, wanted)
+    }
+
+    /// Whether its rows are known to start with aligned vectors of so many elements.
+    pub(crate) fn has_vectors(&self, width: u32) -> bool {
+        is_vector(&self.places((0..width).map(|column| [0.into(), column.into()]), true.into()), size_of::<T>())
     }
 
     pub(crate) fn fits(&self, shape: [u32; 2]) -> bool {

@@ -188,6 +188,7 @@ fn main() -> ExitCode {
             O(Op::TmaLoad { eviction: Eviction::First, .. }),
             O(Op::TmaLoad { eviction: Eviction::Last, .. }),
         ];
+        HOPPER, tma::im2col_loads => [O(Op::TmaLoad { .. })];
         HOPPER, tma::multicast => [O(Op::TmaLoad { multicast: Some(_), .. })];
         HOPPER, tma::stores => [
             O(Op::TmaStore { .. }),

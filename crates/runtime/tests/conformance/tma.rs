@@ -1,5 +1,7 @@
 //! TMA, in every rank and swizzle, inside tensors and across their edges.
 
+use warploom_runtime::lang::ir::Im2col;
+
 use crate::kit::*;
 use crate::mbarriers::{init, wait};
 
@@ -46,6 +48,10 @@ impl Boxed {
     }
 
     fn map(&self, address: V) -> u32 {
+        self.walked_map(address, None)
+    }
+
+    fn walked_map(&self, address: V, im2col: Option<Im2col>) -> u32 {
         let rank = self.sides.len();
         let number = |numbers: &[u32], axis: usize, past: u64| match axis < rank {
             true => Value::constant(Type::U64, numbers[axis].into()),
@@ -59,6 +65,7 @@ impl Boxed {
             strides: std::array::from_fn(|axis| number(&self.strides, axis + 1, 0)),
             box_extents: std::array::from_fn(|axis| self.sides.get(axis).copied().unwrap_or(1)),
             swizzle: self.swizzle,
+            im2col,
         };
         builder(|builder| builder.tensor_map(map))
     }
@@ -122,6 +129,71 @@ pub fn loads(device: &Device) -> Outcome {
                 (0..)
                     .zip(steps)
                     .for_each(|(slot, steps)| boxed.check_loaded(&tensor, &boxed.origin(steps), slot * SLOT, 0));
+                op(Op::Fence(Fence::AsyncProxy));
+                sync();
+            }
+        })
+    })
+}
+
+/// Columns of pixels from the first place, from the middle of an image, and from near and past the end of the last.
+pub fn im2col_loads(device: &Device) -> Outcome {
+    const PIXELS: u32 = 40;
+    let walk = Im2col { lower: [-2, 1, -1], upper: [-1, 0, 1], steps: [2, 1, 3] };
+    (3..=5).try_for_each(|rank| {
+        run(device, [1, 64], || {
+            let barrier = 4 * SLOT;
+            shared_bytes(barrier + 8);
+            init(&[(barrier, 1)]);
+            for (phase, swizzle) in (0..).zip(SWIZZLES) {
+                let mut boxed = Boxed::new(rank, swizzle, true);
+                boxed.sides[1..].fill(1);
+                boxed.sides[1] = PIXELS;
+                let tensor = random_bytes(8, boxed.tensor_bytes());
+                let map = boxed.walked_map(input(&tensor), Some(walk));
+                let places: Vec<Vec<i32>> = (0..rank - 2)
+                    .map(|axis| {
+                        let end = boxed.extents[axis + 1] as i32 + walk.upper[axis];
+                        (walk.lower[axis]..end).step_by(walk.steps[axis] as usize).collect()
+                    })
+                    .collect();
+                let pixel = |mut index: usize| {
+                    let mut at = Vec::new();
+                    for places in &places {
+                        at.push(places[index % places.len()]);
+                        index /= places.len();
+                    }
+                    [at, vec![index as i32]].concat()
+                };
+                let count = places.iter().map(Vec::len).product::<usize>() * boxed.extents[rank - 1] as usize;
+                let cases =
+                    [(0, 0, [0, 0, 0]), (5, 1, [3, 1, 2]), (count - 3, 3, [1, 2, 0]), (2 * count, 0, [2, 0, 1])];
+                when(thread().is(0), || {
+                    let barrier = barrier.into();
+                    op(Op::MbarrierArrive { barrier, rank: None, bytes: Some((4 * boxed.box_bytes()).into()) });
+                    for (slot, (first, steps, taps)) in (0..).zip(cases) {
+                        let at = [&boxed.origin(steps)[..1], &pixel(first), &taps[..rank - 2]].concat();
+                        let coordinates = coordinates(&at, if phase == 0 { uniform } else { constant });
+                        let (shared, eviction) = ((slot * SLOT).into(), EVICTIONS[slot as usize % 3]);
+                        op(Op::TmaLoad { map, coordinates, shared, barrier, multicast: None, eviction });
+                    }
+                });
+                wait(barrier, phase % 2);
+                for (slot, (first, steps, taps)) in (0..).zip(cases) {
+                    let (mut expected, width) = (vec![0; boxed.box_bytes() as usize], boxed.box_bytes() / PIXELS);
+                    for byte in 0..boxed.box_bytes() {
+                        let mut at = pixel(first + (byte / width) as usize);
+                        at[..rank - 2].iter_mut().zip(taps).for_each(|(at, tap)| *at += tap);
+                        at.insert(0, boxed.origin(steps)[0] + (byte % width / boxed.strides[0]) as i32);
+                        if at.iter().zip(&boxed.extents).all(|(&at, &extent)| at.cast_unsigned() < extent) {
+                            let offset: u32 = at.iter().zip(&boxed.strides).map(|(&at, step)| at as u32 * step).sum();
+                            expected[swizzled(byte, swizzle) as usize] =
+                                tensor[(offset + byte % boxed.strides[0]) as usize];
+                        }
+                    }
+                    let target = output(format!("{}, taps {taps:?}, byte ", boxed.describe(&pixel(first))), expected);
+                    copy(boxed.box_bytes(), |at| shared_at(at + slot * SLOT), |at| target.at(at));
+                }
                 op(Op::Fence(Fence::AsyncProxy));
                 sync();
             }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use warploom_ir::{Swizzle, TensorMap, Value};
+use warploom_ir::{Im2col, Swizzle, TensorMap, Value};
 
 use crate::check::Kind;
 use crate::cluster::{Cluster, Traffic};
@@ -114,29 +114,28 @@ impl<'a> Cluster<'a> {
         self.warps[site.warp].actions += 1;
         let (map, warp) = (&self.program.tensor_maps[map as usize], &self.warps[site.warp]);
         let word = |value| warp.word(value, site.first_lane());
-        let origin =
-            [0, 1, 2, 3, 4].map(|axis| coordinates.get(axis).map_or(0, |&at| i64::from(word(at).cast_signed())));
-        if let Some(rule) = broken_rule(map, origin, kind) {
+        let (coordinates, offsets) = coordinates.split_at(map.rank);
+        let [origin, offsets] = [coordinates, offsets].map(|numbers| {
+            [0, 1, 2, 3, 4].map(|axis| numbers.get(axis).map_or(0, |&at| word(at).cast_signed().into()))
+        });
+        if let Some(rule) = broken_rule(map, origin, kind).or_else(|| broken_walk(map, origin, offsets)) {
             return site.bug(BugKind::TmaRule, rule);
         }
         let (element, shared) = (i64::from(map.element.bytes()), word(shared));
         let bytes = map.box_extents.iter().fold(map.element.bytes(), |bytes, &side| bytes.saturating_mul(side));
         self.check_shared(site, shared, bytes, 128)?;
 
-        let inside = |axis: usize| {
-            origin[axis].max(0)..(origin[axis] + i64::from(map.box_extents[axis])).min(map.extents[axis] as i64)
-        };
-        let (columns, row_bytes) = (inside(0), i64::from(map.box_extents[0]) * element);
-        let mut rows = Vec::new();
+        let columns = origin[0].max(0)..(origin[0] + i64::from(map.box_extents[0])).min(map.extents[0] as i64);
+        let row_bytes = i64::from(map.box_extents[0]) * element;
+        let (mut rows, mut place) = (Vec::new(), origin);
         for row in (0..i64::from(bytes) / row_bytes).filter(|_| !columns.is_empty()) {
-            let (mut rest, mut address) = (row, Some(map.address.wrapping_add((columns.start * element) as u64)));
+            let mut address = Some(map.address.wrapping_add((columns.start * element) as u64));
             for (axis, &stride) in (1..map.rank).zip(&map.strides) {
-                let side = i64::from(map.box_extents[axis]);
-                let at = origin[axis] + rest % side;
-                rest /= side;
-                let step = (at as u64).saturating_mul(stride);
-                address = address.filter(|_| inside(axis).contains(&at)).map(|address| address.saturating_add(step));
+                let at = (place[axis] + offsets[axis - 1]) as u64;
+                let step = at.saturating_mul(stride);
+                address = address.filter(|_| at < map.extents[axis]).map(|address| address.saturating_add(step));
             }
+            advance(map, origin, &mut place);
             if let Some(address) = address {
                 let [start, end] =
                     [columns.start, columns.end].map(|at| (row * row_bytes + (at - origin[0]) * element) as usize);
@@ -146,6 +145,40 @@ impl<'a> Cluster<'a> {
         }
         Ok(Transfer { rows, shared, bytes, swizzle: map.swizzle })
     }
+}
+
+/// Moves from one row of the box at `origin` to the next.
+fn advance(map: &TensorMap<u64>, origin: [i64; 5], place: &mut [i64; 5]) {
+    for axis in 1..map.rank {
+        let (range, step) = match map.im2col {
+            None => (origin[axis]..origin[axis] + i64::from(map.box_extents[axis]), 1),
+            Some(_) if axis + 1 == map.rank => (0..i64::MAX, 1),
+            Some(walk) => (corners(map, walk, axis), walk.steps[axis - 1].into()),
+        };
+        place[axis] += step;
+        if place[axis] < range.end {
+            return;
+        }
+        place[axis] = range.start;
+    }
+}
+
+/// The coordinates that a walk may have along a spatial axis.
+fn corners(map: &TensorMap<u64>, walk: Im2col, axis: usize) -> Range<i64> {
+    walk.lower[axis - 1].into()..map.extents[axis] as i64 + i64::from(walk.upper[axis - 1])
+}
+
+/// Why the hardware would trap on an im2col copy, or misread it.
+fn broken_walk(map: &TensorMap<u64>, origin: [i64; 5], offsets: [i64; 5]) -> Option<String> {
+    let (walk, axes) = (map.im2col?, map.rank - 2);
+    (1..=axes).find_map(|axis| {
+        let (corners, start, offset, limit) =
+            (corners(map, walk, axis), origin[axis], offsets[axis - 1], 1 << Im2col::bits(axes));
+        if !corners.contains(&start) {
+            return Some(format!("a column of pixels must start within its corners, {corners:?}, not at {start}"));
+        }
+        (!(0..limit).contains(&offset)).then(|| format!("a tap's offset must be below {limit}, not {offset}"))
+    })
 }
 
 /// Why the driver would refuse a map, or the hardware a copy. The verifier has seen to the box.

@@ -303,6 +303,7 @@ pub fn tensor_map(memory: &Memory, extents: [u32; 2], sides: [u32; 2], swizzle: 
         strides: [2 * u64::from(extents[0]), 0, 0, 0],
         box_extents: [sides[0], sides[1], 1, 1, 1],
         swizzle,
+        im2col: None,
     };
     with(|b| b.tensor_map(map.map(|number| Value::constant(Type::U64, number))))
 }

@@ -9,6 +9,7 @@ mod maths;
 mod pipelines;
 mod syntax;
 mod tiles;
+mod tma;
 mod values;
 
 fn main() -> std::process::ExitCode {
@@ -22,6 +23,7 @@ fn main() -> std::process::ExitCode {
     pipelines::add(&mut suite);
     syntax::add(&mut suite);
     tiles::add(&mut suite);
+    tma::add(&mut suite);
     values::add(&mut suite);
     suite.run()
 }

@@ -1,0 +1,90 @@
+//! Views that are more than a matrix, and that TMA still copies: frozen axes, and patches.
+
+use warploom::lang::{ReadWrite, Slide, Window, ir};
+use warploom::prelude::*;
+use warploom_testing::{Outcome, Suite, add};
+
+const SHAPE: [u32; 2] = [64, 32];
+
+pub fn add(suite: &mut Suite) {
+    add!(suite.targets(&[Target::SM_90A]), frozen_axes_are_axes_of_the_map, patches_match_their_layout);
+}
+
+/// Copies one window to another, in by a pipeline and out by staging.
+fn relay(from: impl Fn() -> Window<f32>, to: impl Fn() -> Window<f32, ReadWrite>) {
+    let pipeline = Pipeline::specialized(2, Consumers { warpgroups: 1, teams: 1 });
+    let (tiles, staging) = (pipeline.tile(SHAPE, Order::RowMajor), Staging::new(4, 1, [16, 32]));
+    pipeline.specialize(
+        || pipeline.produce(|stage| stage.copy(&from(), &tiles)),
+        |_, _| staging.store(&to(), &pipeline.acquire().tile(&tiles).load(&Distribution::warpgroup_fragment(SHAPE))),
+    );
+}
+
+/// From `[batch, length, head, dim]`, less its first row, to `[batch, head, length, dim]`.
+#[kernel]
+fn swap_heads(x: In<f32, 4>, out: Out<f32, 4>) {
+    let (x, out) = (x.with_aligned_rows(16), out.with_aligned_rows(16));
+    set_grid([out.shape()[0], out.shape()[1]]);
+    let from = || {
+        let [batch, head] = block_coordinates();
+        let columns = x.transform::<2>(|l| l.freeze(0, batch).permute([2, 1, 0]).freeze(1, head).offset(1, 1));
+        columns.t().window([0, 0], SHAPE)
+    };
+    relay(from, || {
+        let [batch, head] = block_coordinates();
+        out.transform::<2>(|l| l.freeze(0, batch).freeze(0, head)).window([0, 0], SHAPE)
+    });
+}
+
+fn frozen_axes_are_axes_of_the_map(device: &Device) -> Outcome {
+    let (stream, kernel) = (device.stream()?, swap_heads::compile(device)?);
+    assert!(swap_heads::trace(device.target())?.ir().contains(|op| matches!(op, ir::Op::TmaStore { .. })));
+    let (length, dim) = (21, 24);
+    for (stored, batches, heads) in [(2, 2, 3), (1, 1, 1), (1, 3, 2)] {
+        let values: Vec<_> = (0..stored * length * heads * dim).map(|index| index as f32).collect();
+        let x = stream.upload(&values, [stored, length, heads, dim])?;
+        // The last batch and the last head are out of range.
+        let shape = [batches + 1, heads + 1, length, dim];
+        let mut out = stream.upload(&vec![f32::NAN; shape.iter().product()], shape)?;
+        kernel.launch(&stream, x.view().broadcast([batches, length, heads, dim])?, &mut out)?;
+        for (index, got) in stream.download(&out)?.into_iter().enumerate() {
+            let (matrix, row) = (index / dim / length, index / dim % length + 1);
+            let (batch, head) = (matrix / (heads + 1), matrix % (heads + 1));
+            let is_inside = batch < batches && head < heads && row < length;
+            let source = ((batch % stored * length + row) * heads + head) * dim + index % dim;
+            assert_eq!(got, if is_inside { values[source] } else { 0.0 }, "element {index} of {shape:?}");
+        }
+    }
+    Ok(())
+}
+
+const SLIDES: [Slide; 2] = [
+    Slide { size: 2, stride: 1, dilation: 2, padding: [-1, 2] },
+    Slide { size: 3, stride: 2, dilation: 1, padding: [1, 0] },
+];
+
+#[kernel]
+fn im2col(x: In<f32, 4>, out: Out<f32, 2>) {
+    let (x, out) = (x.with_aligned_rows(16), out.with_aligned_rows(16));
+    set_grid([out.shape()[0].div_ceil(SHAPE[0]), out.shape()[1].div_ceil(SHAPE[1])]);
+    let origin = || {
+        let [row, column] = block_coordinates();
+        [row * SHAPE[0], column * SHAPE[1]]
+    };
+    relay(|| x.transform::<2>(|l| l.patches(&SLIDES, 64)).window(origin(), SHAPE), || out.window(origin(), SHAPE));
+}
+
+fn patches_match_their_layout(device: &Device) -> Outcome {
+    let (stream, shape) = (device.stream()?, [5, 6, 8, 40]);
+    let values: Vec<_> = (1..=shape.iter().product()).map(|index: usize| index as f32).collect();
+    // It reaches past the last pixel and the last tap.
+    let [rows, columns] = [200, 7 * 64];
+    let mut out = stream.upload(&vec![f32::NAN; rows * columns], [rows, columns])?;
+    im2col::compile(device)?.launch(&stream, &stream.upload(&values, shape)?, &mut out)?;
+    let patches = Layout::dense(shape.map(|extent| extent as u32)).patches(&SLIDES, 64);
+    for (index, got) in stream.download(&out)?.into_iter().enumerate() {
+        let at = [index / columns, index % columns].map(|at| at as u32);
+        assert_eq!(got, patches.offset_of(at).map_or(0.0, |offset| values[offset as usize]), "at {at:?}");
+    }
+    Ok(())
+}
