@@ -9,16 +9,21 @@
 
 mod activation;
 pub mod check;
+pub mod conv;
 pub mod elementwise;
 pub mod gemm;
+mod image;
 pub mod norm;
+pub mod pool;
 pub mod reduce;
+pub mod resize;
 mod rows;
 pub mod softmax;
 mod workspace;
 
 pub use activation::Activation;
 pub use gemm::Gemm;
+pub use image::{Channels, Sliding};
 pub use rows::{InPlace, Number, Real, Sink, Source, Values};
 use warploom_runtime::{Result, Stream};
 

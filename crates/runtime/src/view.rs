@@ -142,6 +142,16 @@ impl<'a, T: Element, const R: usize> TensorView<'a, T, R> {
         Ok(TensorView { elements, offset, shape, strides })
     }
 
+    /// The same elements with axes of extent 1 before `axis`, which make `N` in all.
+    pub fn unsqueeze<const N: usize>(self, axis: usize) -> Result<TensorView<'a, T, N>> {
+        const { assert!(N >= R, "`unsqueeze` adds axes") };
+        ensure!(axis <= R, "unsqueeze", "there is no place {axis} among {R} axes");
+        let old = |new: usize| if new < axis { Some(new) } else { (new + R).checked_sub(N).filter(|&old| old >= axis) };
+        let [shape, strides] = [(self.shape, 1), (self.strides, 0)]
+            .map(|(all, added)| std::array::from_fn(|new| old(new).map_or(added, |old| all[old])));
+        Ok(TensorView { elements: self.elements, offset: self.offset, shape, strides })
+    }
+
     /// The axes in another order: the new axis `i` is the old axis `order[i]`.
     pub fn permute(self, order: [usize; R]) -> Result<Self> {
         ensure!((0..R).all(|axis| order.contains(&axis)), "permute", "{order:?} is no order of {R} axes");
@@ -234,6 +244,11 @@ impl<'a, T: Element, const R: usize> TensorViewMut<'a, T, R> {
     /// See [`TensorView::select`].
     pub fn select<const N: usize>(self, axis: usize, index: usize) -> Result<TensorViewMut<'a, T, N>> {
         self.0.select(axis, index).map(TensorViewMut)
+    }
+
+    /// See [`TensorView::unsqueeze`].
+    pub fn unsqueeze<const N: usize>(self, axis: usize) -> Result<TensorViewMut<'a, T, N>> {
+        self.0.unsqueeze(axis).map(TensorViewMut)
     }
 
     /// See [`TensorView::permute`].

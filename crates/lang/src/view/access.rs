@@ -138,15 +138,33 @@ impl<T: Element, const R: usize, A: Access> View<T, R, A> {
     #[track_caller]
     pub fn load_vector<const N: usize>(&self, from: impl Coordinates<R>) -> Vector<T, N> {
         let _line = trace::line();
-        let values = self.load_places(&self.run(from, N));
+        let values = self.load_places(&self.run(from, N, Outside::Fault));
         Vector(std::array::from_fn(|index| values[index]))
     }
 
-    fn run(&self, from: impl Coordinates<R>, count: usize) -> Vec<Place> {
+    /// `count` elements along the last axis, as [`Self::load_vector`] gives them. As in a window, whatever lies outside
+    /// the view is padding.
+    #[track_caller]
+    pub fn load_padded(&self, from: impl Coordinates<R>, count: u32) -> Vec<Val<T>> {
+        let _line = trace::line();
+        self.load_places(&self.run(from, count as usize, Outside::Padding))
+    }
+
+    /// Writes what [`Self::load_padded`] reads.
+    #[track_caller]
+    pub fn store_clipped(&self, from: impl Coordinates<R>, values: &[Val<T>])
+    where
+        A: Writable,
+    {
+        let _line = trace::line();
+        self.store_places(&self.run(from, values.len(), Outside::Padding), values);
+    }
+
+    fn run(&self, from: impl Coordinates<R>, count: usize, edge: Outside) -> Vec<Place> {
         const { assert!(R > 0, "a scalar has no last axis") };
         let first = from.coordinates();
         let element = |index: u32| std::array::from_fn(|axis| first[axis] + if axis + 1 == R { index } else { 0 });
-        self.places((0..count as u32).map(element), Outside::Fault, true.into())
+        self.places((0..count as u32).map(element), edge, true.into())
     }
 
     pub(crate) fn store_places(&self, places: &[Place], values: &[Val<T>])
@@ -182,7 +200,7 @@ impl<T: Element, const R: usize, A: Access> View<T, R, A> {
         A: Writable,
     {
         let _line = trace::line();
-        self.store_places(&self.run(from, N), &vector.0);
+        self.store_places(&self.run(from, N, Outside::Fault), &vector.0);
     }
 }
 

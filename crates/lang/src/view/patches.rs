@@ -25,7 +25,7 @@ impl Slide {
     }
 
     /// How many places it has in an image that it fits.
-    pub(crate) fn places(&self, extent: Val<u32>) -> Val<u32> {
+    pub fn places(&self, extent: Val<u32>) -> Val<u32> {
         let gain = i64::from(self.padding[0]) + i64::from(self.padding[1]) - self.reach() - 1;
         (extent + gain as u32) / self.stride.max(1) + 1
     }

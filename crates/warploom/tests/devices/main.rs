@@ -3,13 +3,16 @@
 mod array;
 mod elementwise;
 mod gemm;
+mod images;
 mod matrix;
 mod norm;
+mod pool;
 mod reduce;
 mod softmax;
 
 fn main() -> std::process::ExitCode {
     let mut suite = warploom_testing::Suite::default();
     [gemm::add, elementwise::add, reduce::add, softmax::add, norm::add].iter().for_each(|add| add(&mut suite));
+    pool::add(&mut suite);
     suite.run()
 }

@@ -1,0 +1,5 @@
+//! Convolution over one to three axes.
+
+mod columns;
+
+pub use columns::Columns;

@@ -1,0 +1,94 @@
+//! Random windows over random images, and the taps that they make.
+
+use fastrand::Rng;
+use warploom::ops::{Channels, Sliding};
+
+use crate::array::coordinates;
+
+/// A window over an image. Each list has a value for each spatial axis.
+#[derive(Clone, Debug)]
+pub struct Geometry {
+    pub image: Vec<usize>,
+    pub size: Vec<usize>,
+    pub stride: Vec<usize>,
+    pub dilation: Vec<usize>,
+    pub padding: [Vec<usize>; 2],
+    pub channels: Channels,
+}
+
+impl Geometry {
+    /// The same along every axis.
+    pub fn even(axes: usize, [image, size, stride, padding]: [usize; 4]) -> Self {
+        let [image, size, stride, dilation, padding] = [image, size, stride, 1, padding].map(|value| vec![value; axes]);
+        Self { image, size, stride, dilation, padding: [padding.clone(), padding], channels: Channels::Last }
+    }
+
+    pub fn random(axes: usize, rng: &mut Rng) -> Self {
+        let most = [[24, 5], [8, 3], [4, 2]][axes - 1];
+        loop {
+            let [image, size, stride, dilation, before, after] = [1..=most[0], 1..=most[1], 1..=3, 1..=2, 0..=2, 0..=2]
+                .map(|range| Vec::from_iter((0..axes).map(|_| rng.usize(range.clone()))));
+            let channels = if rng.u8(..3) == 0 { Channels::First } else { Channels::Last };
+            let geometry = Self { image, size, stride, dilation, padding: [before, after], channels };
+            if geometry.sliding().output(&geometry.image).is_ok() {
+                return geometry;
+            }
+        }
+    }
+
+    pub fn sliding(&self) -> Sliding {
+        let Self { size, stride, dilation, padding: [before, after], .. } = self.clone();
+        Sliding::new(size).stride(stride).dilation(dilation).padding(before).padding_after(after)
+    }
+
+    pub fn places(&self) -> Vec<usize> {
+        let places = |axis: usize| {
+            let padded = self.image[axis] + self.padding[0][axis] + self.padding[1][axis];
+            (padded - (self.size[axis] - 1) * self.dilation[axis] - 1) / self.stride[axis] + 1
+        };
+        (0..self.image.len()).map(places).collect()
+    }
+
+    /// For each place and each tap, the number of the pixel there, unless that is padding.
+    pub fn pixels(&self) -> Vec<Vec<Option<usize>>> {
+        let all = |extents: &[usize]| coordinates([0, 1, 2].map(|axis| extents.get(axis).copied().unwrap_or(1)));
+        let pixel = |place: [usize; 3], tap: [usize; 3]| {
+            (0..self.image.len()).try_fold(0, |number, axis| {
+                let at = place[axis] * self.stride[axis] + tap[axis] * self.dilation[axis];
+                let at = at.checked_sub(self.padding[0][axis]).filter(|&at| at < self.image[axis])?;
+                Some(number * self.image[axis] + at)
+            })
+        };
+        all(&self.places()).map(|place| all(&self.size).map(|tap| pixel(place, tap)).collect()).collect()
+    }
+
+    pub fn batch(&self, images: usize, extents: &[usize], channels: usize) -> Batch {
+        Batch { shape: self.channels.shape(images, extents, channels), order: self.channels }
+    }
+}
+
+/// The shape of a batch of images, or of filters.
+pub struct Batch {
+    shape: Vec<usize>,
+    order: Channels,
+}
+
+impl Batch {
+    pub fn shape<const R: usize>(&self) -> [usize; R] {
+        self.shape[..].try_into().unwrap()
+    }
+
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The row-major index of an element.
+    pub fn index(&self, image: usize, pixel: usize, channel: usize) -> usize {
+        let (_, extents, channels) = self.order.split(&self.shape).unwrap();
+        let pixels: usize = extents.iter().product();
+        match self.order {
+            Channels::First => (image * channels + channel) * pixels + pixel,
+            Channels::Last => (image * pixels + pixel) * channels + channel,
+        }
+    }
+}
