@@ -241,8 +241,9 @@ pub enum Op {
         eviction: Eviction,
     },
     /// Starts a TMA copy of a box from shared memory. Elements outside the tensor are dropped. The hardware writes whole
-    /// 16-byte pieces, so the tensor's innermost extent must be a whole number of them.
-    TmaStore { map: u32, coordinates: Vec<Value>, shared: Value, eviction: Eviction },
+    /// 16-byte pieces, so the tensor's innermost extent must be a whole number of them. If it `adds`, the elements are
+    /// `f32`, and each is added to the tensor's as by [`Atomic::Add`], though a subnormal may or may not be flushed.
+    TmaStore { map: u32, coordinates: Vec<Value>, shared: Value, eviction: Eviction, adds: bool },
     /// Closes the thread's group of [`Op::TmaStore`]s, even an empty one.
     TmaCommit,
     /// Waits until at most so many of the thread's newest store groups have yet to read their shared memory. The end of

@@ -162,8 +162,9 @@ impl Kernel {
                 let (from, to) = (list(coordinates), optional("to ranks", *multicast));
                 format!("tma_load.{} shared[{shared}], map{map}[{from}], shared[{barrier}]{to}", word(eviction))
             }
-            Op::TmaStore { map, coordinates, shared, eviction } => {
-                format!("tma_store.{} map{map}[{}], shared[{shared}]", word(eviction), list(coordinates))
+            Op::TmaStore { map, coordinates, shared, eviction, adds } => {
+                let verb = if *adds { "add" } else { "store" };
+                format!("tma_{verb}.{} map{map}[{}], shared[{shared}]", word(eviction), list(coordinates))
             }
             Op::TmaWait { pending } => format!("tma_wait {pending}"),
             Op::Wgmma { input, accumulators, a, b, accumulate } => {

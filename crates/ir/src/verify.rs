@@ -368,7 +368,11 @@ impl Verifier<'_> {
             Op::TmaLoad { map, coordinates, shared, barrier, multicast, .. } => {
                 is_box(map, coordinates) && words(&[*shared, *barrier]) && words(multicast.as_slice())
             }
-            Op::TmaStore { map, coordinates, shared, .. } => is_box(map, coordinates) && words(&[*shared]),
+            Op::TmaStore { map, coordinates, shared, adds, .. } => {
+                is_box(map, coordinates)
+                    && words(&[*shared])
+                    && (!adds || self.kernel.tensor_maps[*map as usize].element == Type::F32)
+            }
             Op::Wgmma { input, accumulators, a, b, accumulate } => {
                 let is_a = match a {
                     WgmmaA::Shared(a) => words(&[a.start]),

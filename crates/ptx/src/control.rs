@@ -118,8 +118,8 @@ impl Emitter<'_> {
             Op::TmaLoad { map, ref coordinates, shared, barrier, multicast, eviction } => {
                 self.tma_load(map, coordinates, [shared, barrier], multicast, eviction);
             }
-            Op::TmaStore { map, ref coordinates, shared, eviction } => {
-                self.tma_store(map, coordinates, shared, eviction)
+            Op::TmaStore { map, ref coordinates, shared, eviction, adds } => {
+                self.tma_store(map, coordinates, shared, eviction, adds)
             }
             Op::TmaCommit => emit!(self, "cp.async.bulk.commit_group"),
             Op::TmaWait { pending } => emit!(self, "cp.async.bulk.wait_group.read {pending}"),

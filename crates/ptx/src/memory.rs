@@ -187,9 +187,11 @@ impl Emitter<'_> {
         emit!(self, "{opcode}{cast}{hint} {to}, [%map{map}, {from}], {barrier}{taps}{mask}{policy}");
     }
 
-    pub(crate) fn tma_store(&mut self, map: u32, coordinates: &[Value], shared: Value, eviction: Eviction) {
+    pub(crate) fn tma_store(&mut self, map: u32, coordinates: &[Value], shared: Value, eviction: Eviction, adds: bool) {
         let (from, to, (hint, policy)) = (self.shared(shared), self.registers(coordinates), self.cache_hint(eviction));
-        let opcode = format!("cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group", coordinates.len());
+        let (kind, operation) = if adds { (".reduce", ".add") } else { ("", "") };
+        let opcode =
+            format!("cp{kind}.async.bulk.tensor.{}d.global.shared::cta{operation}.bulk_group", coordinates.len());
         emit!(self, "{opcode}{hint} [%map{map}, {to}], {from}{policy}");
     }
 }

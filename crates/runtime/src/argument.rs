@@ -186,6 +186,12 @@ impl<'a, P> Arguments<'a, P> {
     }
 }
 
+impl<P> Clone for Arguments<'_, P> {
+    fn clone(&self) -> Self {
+        Self { binder: self.binder.clone(), parameters: PhantomData }
+    }
+}
+
 // SAFETY: they were bound for `P`.
 unsafe impl<'a, 'b: 'a, P> Argument<'a, P> for Arguments<'b, P> {
     fn bind(self, binder: &mut Binder<'a>) {

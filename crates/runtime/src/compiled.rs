@@ -159,8 +159,9 @@ impl Loaded {
 
 fn encode(context: &cuda::Context, map: &ir::TensorMap<u64>) -> cuda::Result<cuda::TensorMap> {
     let tensor = cuda::TiledTensor {
-        // A copy only cares for the size.
         element: match map.element.bytes() {
+            // Only an addition cares what the bits mean.
+            4 if map.element == ir::Type::F32 => cuda::TensorElement::F32,
             1 => cuda::TensorElement::U8,
             2 => cuda::TensorElement::U16,
             4 => cuda::TensorElement::U32,

@@ -241,6 +241,11 @@ impl<'a, T: Element, const R: usize> TensorViewMut<'a, T, R> {
         self.0.slice(axis, range).map(Self)
     }
 
+    /// The parts of an axis before `index` and from it on, which may be written at the same time.
+    pub fn split_at(self, axis: usize, index: usize) -> Result<[Self; 2]> {
+        Ok([self.0.slice(axis, ..index)?, self.0.slice(axis, index..)?].map(Self))
+    }
+
     /// See [`TensorView::select`].
     pub fn select<const N: usize>(self, axis: usize, index: usize) -> Result<TensorViewMut<'a, T, N>> {
         self.0.select(axis, index).map(TensorViewMut)

@@ -40,10 +40,16 @@ impl<T: Element> Staging<T> {
     /// are not one slot, this is [`Window::store`].
     #[track_caller]
     pub fn store(&self, window: &Window<T, ReadWrite>, tile: &Tile<T>) {
+        self.send(window, tile, false);
+    }
+
+    #[track_caller]
+    fn send(&self, window: &Window<T, ReadWrite>, tile: &Tile<T>, adds: bool) {
         let _line = trace::line();
         let slot = self.first.nth(warp_index() % self.warps * self.slots + self.slot);
         let own =
             tile.distribution.of_warp().filter(|(own, _)| own.shape() == slot.shape() && window.fits(tile.shape()));
+        trace::check(!adds || own.is_some(), || "to be added, each warp's elements must be one slot".into());
         let Some((own, origin)) = own else { return window.store(tile) };
         let (window, tile) = (window.part(origin, slot.shape()), Tile::from_values(&own, tile.values.clone()));
 
@@ -51,12 +57,16 @@ impl<T: Element> Staging<T> {
         self.tma(Op::TmaWait { pending: self.slots - 1 });
         sync_warp();
         slot.store(&tile);
-        if let Ok(TmaBoxes { map, boxes }) = TmaBoxes::new(&window, &slot, true) {
+        let boxes = TmaBoxes::new(&window, &slot, true);
+        if let (Err(reason), true) = (&boxes, adds) {
+            trace::fail(format!("only TMA adds a tile, but {reason}"));
+        }
+        if let Ok(TmaBoxes { map, boxes }) = boxes {
             trace::push(Op::Fence(Fence::AsyncProxy));
             sync_warp();
             when(elect_one(), || {
                 for (coordinates, shared) in boxes.clone() {
-                    trace::push(Op::TmaStore { map, coordinates, shared, eviction: Eviction::Normal });
+                    trace::push(Op::TmaStore { map, coordinates, shared, eviction: Eviction::Normal, adds });
                 }
                 trace::push(Op::TmaCommit);
             });
@@ -80,5 +90,14 @@ impl<T: Element> Staging<T> {
         if trace::target().has(Feature::Tma) {
             trace::push(op);
         }
+    }
+}
+
+impl Staging<f32> {
+    /// Starts to add a tile to a window that TMA can reach. Each element's addition is atomic. Their order differs from
+    /// run to run, and with it the rounding.
+    #[track_caller]
+    pub fn add(&self, window: &Window<f32, ReadWrite>, tile: &Tile<f32>) {
+        self.send(window, tile, true);
     }
 }

@@ -64,6 +64,24 @@ impl<'a> Mapping<'a> {
         Ok(Self { axes, im2col: None, locate: Box::new(move |[row, column]| [&[column, row], &frozen[..]].concat()) })
     }
 
+    /// For boxes of `height` rows, of which those from `end` on are outside. Also gives the elements by which the map
+    /// starts before the tensor.
+    ///
+    /// The rows become two axes of one stride: a box's own, which ends with the last row that is inside, and where
+    /// that end is. The start of the first is never reached.
+    fn ending_at(mut self, end: Val<u32>, height: u32) -> Verdict<(Self, Val<u64>)> {
+        need(self.axes.len() < MAX_RANK && self.im2col.is_none(), "its tensor map has no axis left for its end")?;
+        let (Axis { extent: rows, stride }, locate) = (self.axes[1], self.locate);
+        let stride = rows.gt(1).select(stride, 16);
+        self.axes[1] = Axis { extent: height.into(), stride };
+        self.axes.push(Axis { extent: rows + 1, stride });
+        self.locate = Box::new(move |[row, column]| {
+            let end = end.min(rows).min(row + height);
+            [locate([height - (end - row.min(end)), column]), vec![end]].concat()
+        });
+        Ok((self, stride * u64::from(height)))
+    }
+
     /// For boxes of `panel` columns, which start on multiples of that.
     fn patches(outline: &'a Outline, patches: &'a Patches, panel: u32) -> Verdict<Self> {
         let Patches { ref slides, width, is_transposed } = *patches;
@@ -113,7 +131,7 @@ impl TmaBoxes {
         let (address, outline) =
             window.view.global_outline().ok_or("the view is not a strided box of global memory")?;
         let ([row, column], [lines, length], width) = (window.origin(), tile.shape(), tile.panel_width());
-        let Mapping { axes, im2col, locate } = match &outline.patches {
+        let mapping = match &outline.patches {
             None => Mapping::strided(&outline)?,
             Some(patches) => {
                 need(!is_store, "patches overlap")?;
@@ -121,6 +139,16 @@ impl TmaBoxes {
                 Mapping::patches(&outline, patches, width)?
             }
         };
+        let height = (8..=MAX_BOX).rev().step_by(8).find(|&height| lines.is_multiple_of(height)).unwrap_or(8);
+        let (Mapping { axes, im2col, locate }, before) = match window.ends {
+            [None, None] => (mapping, 0.into()),
+            [Some(end), None] => {
+                need(row.facts().max + i128::from(lines) < 1 << 32, "it has an end, and its origin may be negative")?;
+                mapping.ending_at(end, height)?
+            }
+            _ => return Err("it ends along the axis that is contiguous in the shared tile"),
+        };
+        let address = address - before * size;
         need(
             address.is_on_host() && axes.iter().all(|axis| axis.extent.is_on_host() && axis.stride.is_on_host()),
             "the view differs between threads",
@@ -138,7 +166,6 @@ impl TmaBoxes {
             )?;
         }
 
-        let height = (8..=MAX_BOX).rev().step_by(8).find(|&height| lines.is_multiple_of(height)).unwrap_or(8);
         let mut boxes = Vec::new();
         for (place, line) in (0..length)
             .step_by(width as usize)

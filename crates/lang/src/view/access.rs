@@ -80,9 +80,18 @@ impl<T: Element, const R: usize, A: Access> View<T, R, A> {
         edge: Outside,
         wanted: Val<bool>,
     ) -> Vec<Place> {
+        self.places_where(elements.into_iter().map(|element| (element, wanted)), edge)
+    }
+
+    /// [`Self::places`], where each element has its own condition.
+    pub(crate) fn places_where(
+        &self,
+        elements: impl IntoIterator<Item = ([Val<u32>; R], Val<bool>)>,
+        edge: Outside,
+    ) -> Vec<Place> {
         let size = size_of::<T>() as u32;
         let mut faults = Vec::new();
-        let place = |coordinates: [Val<u32>; R]| {
+        let place = |(coordinates, wanted): ([Val<u32>; R], Val<bool>)| {
             let located = self.layout.locate(coordinates.into(), edge, wanted);
             if !faults.iter().any(|&known| located.faulty.is(known)) {
                 faults.push(located.faulty);

@@ -24,7 +24,7 @@ pub use layout::{Layout, MAX_EXTENT, Table};
 pub(crate) use outline::{Outline, Patches};
 pub use patches::Slide;
 pub(crate) use shared::allocate;
-pub use shared::shared;
+pub use shared::{shared, spare_shared_bytes};
 pub use traversal::Traversal;
 pub use window::Window;
 

@@ -19,6 +19,12 @@ pub(crate) fn allocate(bytes: u64, alignment: u32) -> u32 {
     offset
 }
 
+/// The bytes of the block's shared memory that nothing has reserved so far.
+#[track_caller]
+pub fn spare_shared_bytes() -> u32 {
+    trace::target().shared_bytes().saturating_sub(grid::config().shared_bytes)
+}
+
 /// A dense array in the block's shared memory, undefined until it is written. Each call reserves another.
 #[track_caller]
 pub fn shared<T: Element, const R: usize>(shape: [u32; R]) -> InOut<T, R> {

@@ -4,7 +4,7 @@ use warploom_ir::{Address, Op};
 
 use super::{Access, Coordinates, Outside, Place, ReadOnly, View, Writable, is_vector};
 use crate::tile::matrices;
-use crate::{Distribution, Element, Tile, Val, trace};
+use crate::{Distribution, Element, IntoVal, Tile, Val, trace};
 
 /// The bytes of a cache line.
 const LINE_BYTES: u32 = 128;
@@ -16,13 +16,15 @@ pub struct Window<T, A = ReadOnly> {
     pub(crate) view: View<T, 2, A>,
     pub(crate) origin: [Val<u32>; 2],
     shape: [u32; 2],
+    /// The row of the view, and the column, from which on all is padding.
+    pub(crate) ends: [Option<Val<u32>>; 2],
 }
 
 impl<T: Element, A: Access> View<T, 2, A> {
     /// The window of this shape at `origin`.
     #[track_caller]
     pub fn window(&self, origin: impl Coordinates<2>, shape: [u32; 2]) -> Window<T, A> {
-        Window { view: self.clone(), origin: origin.coordinates(), shape }
+        Window { view: self.clone(), origin: origin.coordinates(), shape, ends: [None; 2] }
     }
 }
 
@@ -41,7 +43,7 @@ impl<T: Element, A: Access> Window<T, A> {
     #[track_caller]
     pub fn part(&self, offset: impl Coordinates<2>, shape: [u32; 2]) -> Self {
         let _line = trace::line();
-        self.view.window(self.at(offset.coordinates()), shape)
+        Self { ends: self.ends, ..self.view.window(self.at(offset.coordinates()), shape) }
     }
 
     /// The window after a move.
@@ -50,10 +52,20 @@ impl<T: Element, A: Access> Window<T, A> {
         self.part(offset, self.shape)
     }
 
+    /// The same window, in which the view's rows from `row` on are padding too. Unlike a slice that the device places,
+    /// it stays within TMA's reach, so one of many sequences that are packed together can end there.
+    #[track_caller]
+    pub fn ending_at(mut self, row: impl IntoVal<u32>) -> Self {
+        let (_line, row) = (trace::line(), row.into_val());
+        self.ends[0] = Some(self.ends[0].map_or(row, |end| end.min(row)));
+        self
+    }
+
     /// The transpose.
     #[track_caller]
     pub fn t(&self) -> Self {
-        self.view.t().window((self.origin[1], self.origin[0]), [self.shape[1], self.shape[0]])
+        let window = self.view.t().window((self.origin[1], self.origin[0]), [self.shape[1], self.shape[0]]);
+        Self { ends: [self.ends[1], self.ends[0]], ..window }
     }
 
     fn at(&self, [row, column]: [Val<u32>; 2]) -> [Val<u32>; 2] {
@@ -61,7 +73,12 @@ impl<T: Element, A: Access> Window<T, A> {
     }
 
     pub(crate) fn places(&self, elements: impl IntoIterator<Item = [Val<u32>; 2]>, wanted: Val<bool>) -> Vec<Place> {
-        self.view.places(elements.into_iter().map(|element| self.at(element)), Outside::Padding, wanted)
+        let element = |element| {
+            let at = self.at(element);
+            let ends = at.into_iter().zip(self.ends);
+            (at, ends.fold(wanted, |wanted, (at, end)| end.map_or(wanted, |end| wanted & at.lt(end))))
+        };
+        self.view.places_where(elements.into_iter().map(element), Outside::Padding)
     }
 
     /// Whether its rows are known to start with aligned vectors of so many elements.

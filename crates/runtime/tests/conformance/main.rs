@@ -190,8 +190,9 @@ fn main() -> ExitCode {
         ];
         HOPPER, tma::im2col_loads => [O(Op::TmaLoad { .. })];
         HOPPER, tma::multicast => [O(Op::TmaLoad { multicast: Some(_), .. })];
+        HOPPER, tma::additions => [O(Op::TmaStore { adds: true, .. })];
         HOPPER, tma::stores => [
-            O(Op::TmaStore { .. }),
+            O(Op::TmaStore { adds: false, .. }),
             O(Op::TmaCommit),
             O(Op::TmaWait { .. }),
             O(Op::Fence(Fence::AsyncProxy)),

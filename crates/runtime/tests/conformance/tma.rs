@@ -250,7 +250,7 @@ fn check_stores(device: &Device, axes: usize, is_ragged: bool) -> Outcome {
             sync();
             when(thread().is(0), || {
                 let (coordinates, eviction) = (coordinates(&origin, constant), EVICTIONS[turn as usize / 2 % 3]);
-                op(Op::TmaStore { map, coordinates, shared: shared.into(), eviction });
+                op(Op::TmaStore { map, coordinates, shared: shared.into(), eviction, adds: false });
                 op(Op::TmaCommit);
                 op(Op::TmaWait { pending: 1 });
             });
@@ -262,6 +262,31 @@ fn check_stores(device: &Device, axes: usize, is_ragged: bool) -> Outcome {
 
 pub fn stores(device: &Device) -> Outcome {
     (1..=5).try_for_each(|axes| check_stores(device, axes, false))
+}
+
+/// Three blocks add one box to the same place, across the tensor's far edges. Each sum is exact.
+pub fn additions(device: &Device) -> Outcome {
+    run(device, [3, 64], || {
+        shared_bytes(SLOT);
+        let boxed = Boxed::new(3, Swizzle::Bytes128, false);
+        let (origin, terms) = (boxed.origin(3), Vec::from_iter((0..boxed.box_bytes() / 4).map(|at| at as f32 - 99.5)));
+        let mut sums = vec![0.25f32; boxed.tensor_bytes() as usize / 4];
+        let bits = |numbers: &[f32]| Vec::from_iter(numbers.iter().map(|number| number.to_bits()));
+        let first = bits(&sums);
+        for (at, offset) in boxed.bytes(&origin).step_by(4) {
+            offset.into_iter().for_each(|offset| sums[offset / 4] += 3.0 * terms[at / 4]);
+        }
+        let (source, map) = (input(&bits(&terms)), boxed.map(changed("sum ", &first, bits(&sums))));
+        copy(boxed.box_bytes(), |at| source.at(at), shared_at);
+        op(Op::Fence(Fence::AsyncProxy));
+        sync();
+        when(thread().is(0), || {
+            let (coordinates, eviction) = (coordinates(&origin, constant), Eviction::Normal);
+            op(Op::TmaStore { map, coordinates, shared: 0.into(), eviction, adds: true });
+            op(Op::TmaCommit);
+            op(Op::TmaWait { pending: 0 });
+        });
+    })
 }
 
 /// A GPU would write the whole of each row's last piece.

@@ -155,8 +155,8 @@ impl Cluster<'_> {
 
             Op::TmaLoad { map, ref coordinates, shared, barrier, multicast, .. } => each(site.mask)
                 .try_for_each(|lane| self.tma_load(site.lane(lane), map, coordinates, shared, barrier, multicast))?,
-            Op::TmaStore { map, ref coordinates, shared, .. } => {
-                each(site.mask).try_for_each(|lane| self.tma_store(site.lane(lane), map, coordinates, shared))?;
+            Op::TmaStore { map, ref coordinates, shared, adds, .. } => {
+                each(site.mask).try_for_each(|lane| self.tma_store(site.lane(lane), map, coordinates, shared, adds))?;
             }
             Op::TmaCommit => self.note(|checker| checker.order.commit(site, Track::TmaStores)),
             Op::TmaWait { pending } => self.note(|checker| checker.order.wait(site, Track::TmaStores, pending)),

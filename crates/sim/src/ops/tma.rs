@@ -1,6 +1,7 @@
 //! TMA: copies of boxes between a tensor and shared memory.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use warploom_ir::{Im2col, Swizzle, TensorMap, Value};
 
@@ -29,11 +30,20 @@ struct Row<'a> {
 pub struct HeldStore<'a> {
     rows: Vec<Row<'a>>,
     dense: Vec<u8>,
+    adds: bool,
 }
 
 impl HeldStore<'_> {
     pub fn finish(self) {
-        self.rows.into_iter().for_each(|row| row.memory.write(row.offset, &self.dense[row.bytes]));
+        for Row { memory, offset, bytes } in self.rows {
+            if !self.adds {
+                memory.write(offset, &self.dense[bytes]);
+                continue;
+            }
+            for (word, &term) in memory.words(offset).iter().zip(self.dense[bytes].as_chunks().0) {
+                word.update(Relaxed, Relaxed, |sum| (f32::from_bits(sum) + f32::from_le_bytes(term)).to_bits());
+            }
+        }
     }
 }
 
@@ -85,7 +95,14 @@ impl<'a> Cluster<'a> {
         Ok(())
     }
 
-    pub(super) fn tma_store(&mut self, site: Site, map: u32, coordinates: &[Value], shared: Value) -> Checked {
+    pub(super) fn tma_store(
+        &mut self,
+        site: Site,
+        map: u32,
+        coordinates: &[Value],
+        shared: Value,
+        adds: bool,
+    ) -> Checked {
         let (transfer, rank) = (self.transfer(site, map, coordinates, shared, Kind::TmaStore)?, self.rank(site.warp));
         let read = transfer.rows.iter().flat_map(|row| transfer.pieces(row.bytes.clone()));
         self.check(|checker| checker.access(site, Kind::TmaStore, rank, read))?;
@@ -93,7 +110,7 @@ impl<'a> Cluster<'a> {
         let dense: Vec<_> =
             transfer.pieces(0..transfer.bytes as usize).map(|(at, _)| places[at as usize / 16]).collect();
         self.touch_global(site, Traffic::Wrote);
-        let store = HeldStore { rows: transfer.rows, dense: dense.into_flattened() };
+        let store = HeldStore { rows: transfer.rows, dense: dense.into_flattened(), adds };
         if self.checker.is_some() {
             self.held_stores.push(store)
         } else {

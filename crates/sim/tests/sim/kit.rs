@@ -318,7 +318,7 @@ pub fn tma_load(map: u32, at: [V; 2], shared: impl Into<V>, barrier: impl Into<V
 #[track_caller]
 pub fn tma_store(map: u32, at: [V; 2], shared: impl Into<V>) {
     let coordinates = at.map(|at| at.cast(Type::I32).0).to_vec();
-    op(Op::TmaStore { map, coordinates, shared: shared.into().0, eviction: Eviction::Normal });
+    op(Op::TmaStore { map, coordinates, shared: shared.into().0, eviction: Eviction::Normal, adds: false });
 }
 
 /// A matrix of 16-bit floats that are small multiples of a quarter, so that every product and sum is exact.

@@ -7,7 +7,12 @@ use warploom_testing::{Outcome, Suite, add};
 const SHAPE: [u32; 2] = [64, 32];
 
 pub fn add(suite: &mut Suite) {
-    add!(suite.targets(&[Target::SM_90A]), frozen_axes_are_axes_of_the_map, patches_match_their_layout);
+    add!(
+        suite.targets(&[Target::SM_90A]),
+        frozen_axes_are_axes_of_the_map,
+        patches_match_their_layout,
+        a_window_ends_where_it_is_told
+    );
 }
 
 /// Copies one window to another, in by a pipeline and out by staging.
@@ -85,6 +90,34 @@ fn patches_match_their_layout(device: &Device) -> Outcome {
     for (index, got) in stream.download(&out)?.into_iter().enumerate() {
         let at = [index / columns, index % columns].map(|at| at as u32);
         assert_eq!(got, patches.offset_of(at).map_or(0.0, |offset| values[offset as usize]), "at {at:?}");
+    }
+    Ok(())
+}
+
+/// `rows` are the window's first, the end of what is read, and the end of what is written.
+#[kernel]
+fn copy_rows(x: In<f32, 2>, rows: In<u32>, out: Out<f32, 2>, #[constant] by_tma: bool) {
+    let (x, out) = (x.with_aligned_rows(16), out.with_aligned_rows(16));
+    set_grid([1]);
+    let from = || x.window((rows[0].min(1000), 0), SHAPE).ending_at(rows[1]);
+    let to = || out.window((rows[0].min(1000), 0), SHAPE).ending_at(rows[2]);
+    if by_tma { relay(from, to) } else { to().t().store(&from().load(&Distribution::coalesced(SHAPE, 256, 4)).t()) }
+}
+
+fn a_window_ends_where_it_is_told(device: &Device) -> Outcome {
+    let (stream, values) = (device.stream()?, Vec::from_iter((1..=100 * 32).map(|index| index as f32)));
+    let x = stream.upload(&values, [100, 32])?;
+    for rows @ [first, read, written] in [[0, 5, 21], [30, 200, 200], [70, 200, 99], [50, 20, 60], [50, 60, 0]] {
+        for by_tma in [false, true] {
+            let mut out = stream.upload(&[-1.0; 100 * 32], [100, 32])?;
+            copy_rows::compile(device, by_tma)?.launch(&stream, &x, &stream.upload(&rows, [3])?, &mut out)?;
+            let expected = (0..100 * 32).map(|index| match index as u32 / 32 {
+                row if !(first..written.min(first + 64)).contains(&row) => -1.0,
+                row if row < read => values[index],
+                _ => 0.0,
+            });
+            assert!(stream.download(&out)?.into_iter().eq(expected), "{rows:?}, by TMA: {by_tma}");
+        }
     }
     Ok(())
 }
