@@ -216,8 +216,10 @@ pub enum Op {
     LoadMatrix { results: Vec<Local>, shared: Value, transposed: bool },
     /// Of a warp: `stmatrix`, the inverse of [`Op::LoadMatrix`].
     StoreMatrix { shared: Value, values: Vec<Value>, transposed: bool },
-    /// Of a warp: `mma.sync.m16n8k16` of `f16` or `bf16` fragments in `u32`s, added into `f32` accumulators. Each
-    /// result is within 2⁻¹⁹ of the sum of its terms' magnitudes, the accumulator's included.
+    /// Of a warp: `mma.sync` of 16×8 sums, and 32 bytes of K, from fragments in `u32`s. See [`Type::sum`] for the
+    /// types: `f32` stands for TF32, and an `f64` is two words, the low one first. Each result is within 2⁻¹⁹ of the sum
+    /// of its terms' magnitudes, the accumulator's included; within 2⁻⁸ for 8-bit floats, whose sums keep 14 bits, and
+    /// 2⁻⁵⁰ for `f64`. Integers wrap.
     Mma { input: Type, accumulators: [Var; 4], a: [Value; 4], b: [Value; 2] },
 
     /// Sets up an mbarrier whose phases each end after `arrivals` arrivals.
@@ -244,6 +246,9 @@ pub enum Op {
     /// 16-byte pieces, so the tensor's innermost extent must be a whole number of them. If it `adds`, the elements are
     /// `f32`, and each is added to the tensor's as by [`Atomic::Add`], though a subnormal may or may not be flushed.
     TmaStore { map: u32, coordinates: Vec<Value>, shared: Value, eviction: Eviction, adds: bool },
+    /// Asks for a box of a tensor map that is not im2col to be brought into L2. Nothing is read as data, so it may come
+    /// before [`Op::AwaitPredecessors`].
+    TmaPrefetch { map: u32, coordinates: Vec<Value> },
     /// Closes the thread's group of [`Op::TmaStore`]s, even an empty one.
     TmaCommit,
     /// Waits until at most so many of the thread's newest store groups have yet to read their shared memory. The end of
@@ -252,8 +257,9 @@ pub enum Op {
 
     /// Of a warpgroup: orders earlier accesses to registers before the wgmmas that follow.
     WgmmaFence,
-    /// Of a warpgroup: starts a 64×N×16 product of `f16` or `bf16` into N/2 `f32` accumulators, which it adds to where
-    /// the `bool` `accumulate` is true and replaces otherwise. It is as accurate as [`Op::Mma`].
+    /// Of a warpgroup: starts a product of 64×N sums, and 32 bytes of K, into N/2 accumulators, which it adds to where
+    /// the `bool` `accumulate` is true and replaces otherwise. It has the types and accuracy of [`Op::Mma`], but for
+    /// `f64`. Only 16-bit operands may be transposed.
     Wgmma { input: Type, accumulators: Vec<Var>, a: WgmmaA, b: MatrixDescriptor, accumulate: Value },
     /// Of a warpgroup: closes its group of wgmmas, even an empty one.
     WgmmaCommit,
@@ -333,7 +339,7 @@ macro_rules! visit_operands {
             Op::SurfaceStore { surface, coordinates, values, when, .. } => {
                 [surface, when].into_iter().chain(coordinates).chain(values).for_each($f)
             }
-            Op::Print { values, .. } => values.into_iter().for_each($f),
+            Op::Print { values, .. } | Op::TmaPrefetch { coordinates: values, .. } => values.into_iter().for_each($f),
             Op::Let(_)
             | Op::Get { .. }
             | Op::Loop { .. }
@@ -428,6 +434,7 @@ impl Op {
             | Self::Atomic { address: Address::Cluster { .. }, .. }
             | Self::ClusterBarrier { .. } => Feature::Clusters,
             Self::CopyAsync { .. } | Self::CopyCommit | Self::CopyWait { .. } => Feature::AsyncCopy,
+            Self::Mma { input: Type::E4M3 | Type::E5M2, .. } => Feature::Fp8,
             Self::Mma { .. } => Feature::Mma,
             Self::StoreMatrix { .. } => Feature::StoreMatrix,
             Self::Elect { .. } => Feature::Elect,
@@ -437,6 +444,7 @@ impl Op {
             | Self::Fence(Fence::MbarrierInit) => Feature::Mbarriers,
             Self::TmaLoad { .. }
             | Self::TmaStore { .. }
+            | Self::TmaPrefetch { .. }
             | Self::TmaCommit
             | Self::TmaWait { .. }
             | Self::Fence(Fence::AsyncProxy) => Feature::Tma,

@@ -166,6 +166,7 @@ impl Kernel {
                 let verb = if *adds { "add" } else { "store" };
                 format!("tma_{verb}.{} map{map}[{}], shared[{shared}]", word(eviction), list(coordinates))
             }
+            Op::TmaPrefetch { map, coordinates } => format!("tma_prefetch map{map}[{}]", list(coordinates)),
             Op::TmaWait { pending } => format!("tma_wait {pending}"),
             Op::Wgmma { input, accumulators, a, b, accumulate } => {
                 let a = match a {

@@ -204,7 +204,7 @@ impl<'a> Rebuild<'a> {
                     let copy = new.result(result.ty());
                     self.locals[std::mem::replace(result, copy).index()] = copy.into();
                 }
-                if let Op::TmaLoad { map, .. } | Op::TmaStore { map, .. } = &mut op {
+                if let Op::TmaLoad { map, .. } | Op::TmaStore { map, .. } | Op::TmaPrefetch { map, .. } = &mut op {
                     let copy = self.old.tensor_maps[*map as usize].map(|value| self.value(new, value));
                     *map = new.tensor_map(copy);
                 }

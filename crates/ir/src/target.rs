@@ -20,7 +20,7 @@ pub enum Feature {
     Mma,
     /// Conversion from `f32` to `bf16`.
     Bf16,
-    /// Conversion to and from the 8-bit floats.
+    /// Conversion to and from the 8-bit floats, and their `mma.sync`.
     Fp8,
     /// Clusters of blocks, and one another's shared memory.
     Clusters,

@@ -27,6 +27,16 @@ pub enum Type {
 }
 
 impl Type {
+    /// The type in which tensor cores sum products of this one, if they multiply it.
+    pub const fn sum(self) -> Option<Self> {
+        match self {
+            Self::E4M3 | Self::E5M2 | Self::F16 | Self::BF16 | Self::F32 => Some(Self::F32),
+            Self::F64 => Some(Self::F64),
+            Self::I8 => Some(Self::I32),
+            _ => None,
+        }
+    }
+
     /// The width in bits.
     pub const fn bits(self) -> u32 {
         match self {

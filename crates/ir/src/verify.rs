@@ -1,8 +1,8 @@
 //! The verifier: types, scopes, limits, and the instructions of the target.
 
 use crate::{
-    Address, Atomic, Binary, Block, Caching, Error, Expr, Facts, Feature, Geometry, Kernel, Local, Location, Op,
-    Special, Swizzle, TensorMap, Type, Unary, Value, Vote, WgmmaA,
+    Address, Atomic, Binary, Block, Caching, Error, Expr, Facts, Feature, Geometry, Kernel, Local, Location,
+    MatrixDescriptor, Op, Special, Swizzle, TensorMap, Type, Unary, Value, Vote, WgmmaA,
 };
 
 /// CUDA passes at most 4 KiB of parameters on every target. A few bytes are left for the back end's own.
@@ -283,9 +283,7 @@ impl Verifier<'_> {
                 matches!(types[..], [Type::U8 | Type::U16 | Type::U32, ..]) && matches!(types.len(), 1 | 2 | 4);
             has_surfaces && is_whole && types.iter().all(|&ty| ty == types[0])
         };
-        let is_product = |input: &Type| {
-            matches!(input, Type::F16 | Type::BF16) && op.vars_read().iter().all(|var| var.ty() == Type::F32)
-        };
+        let is_product = |input: &Type| op.vars_read().iter().all(|var| Some(var.ty()) == input.sum());
         match op {
             Op::Let(result) => self.kernel.expr(*result).is_some_and(|expr| {
                 is_well_typed(expr, result.ty()) && !matches!(expr, Expr::Argument(_) | Expr::ResidentBlocks)
@@ -373,13 +371,17 @@ impl Verifier<'_> {
                     && words(&[*shared])
                     && (!adds || self.kernel.tensor_maps[*map as usize].element == Type::F32)
             }
+            Op::TmaPrefetch { map, coordinates } => is_box(map, coordinates),
             Op::Wgmma { input, accumulators, a, b, accumulate } => {
+                let is_shared = |at: &MatrixDescriptor| words(&[at.start]) && (input.bits() == 16 || !at.transposed);
                 let is_a = match a {
-                    WgmmaA::Shared(a) => words(&[a.start]),
+                    WgmmaA::Shared(a) => is_shared(a),
                     WgmmaA::Registers(a) => words(a),
                 };
-                let is_width = accumulators.len().is_multiple_of(4) && (4..=128).contains(&accumulators.len());
-                is_product(input) && is_a && words(&[b.start]) && is_width && is_bool(accumulate)
+                let (count, is_input) = (accumulators.len(), is_product(input) && *input != Type::F64);
+                let unit = if *input == Type::I8 && count > 16 { 8 } else { 4 };
+                let is_width = count.is_multiple_of(unit) && (4..=128).contains(&count);
+                is_input && is_a && is_shared(b) && is_width && is_bool(accumulate)
             }
             Op::SetRegisters { count, .. } => {
                 count.is_multiple_of(8) && (24..=256).contains(count) && self.kernel.config.blocks_per_sm.is_some()

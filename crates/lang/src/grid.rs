@@ -1,6 +1,6 @@
 //! The shape of a launch, and a thread's place in it.
 
-use warploom_ir::{Config, Expr, Op, Special};
+use warploom_ir::{Config, Expr, Feature, Op, Special};
 
 use crate::trace::{self, build};
 use crate::{IntoVal, Val};
@@ -138,8 +138,26 @@ pub fn cluster_rank() -> Val<u32> {
 /// Every thread that touches global memory must call it first, and some thread of each block must call it.
 #[track_caller]
 pub unsafe fn overlap_launch() {
-    if trace::target().has(warploom_ir::Feature::DependentLaunch) {
+    // SAFETY: the caller's promise.
+    unsafe { await_predecessors() };
+    release_successors();
+}
+
+/// The first half of [`overlap_launch`]: the kernel may start early, and waits here.
+///
+/// # Safety
+/// As for [`overlap_launch`].
+#[track_caller]
+pub unsafe fn await_predecessors() {
+    if trace::target().has(Feature::DependentLaunch) {
         trace::push(Op::AwaitPredecessors);
+    }
+}
+
+/// The second half: the next kernel may start once a thread of each block has come here, or ended.
+#[track_caller]
+pub fn release_successors() {
+    if trace::target().has(Feature::DependentLaunch) {
         trace::push(Op::ReleaseSuccessors);
     }
 }

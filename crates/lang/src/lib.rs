@@ -34,9 +34,9 @@ pub use flow::{
     DeviceIterator, Range, branch, break_loop, continue_loop, exit, range, repeat, repeat_while, unroll, when,
 };
 pub use grid::{
-    WARP, WARPGROUP, block_coordinates, block_index, block_size, cluster_rank, grid_shape, lane_index, overlap_launch,
-    resident_blocks, set_block, set_blocks_per_sm, set_cluster, set_cooperative, set_grid, thread_coordinates,
-    thread_index, warp_index,
+    WARP, WARPGROUP, await_predecessors, block_coordinates, block_index, block_size, cluster_rank, grid_shape,
+    lane_index, overlap_launch, release_successors, resident_blocks, set_block, set_blocks_per_sm, set_cluster,
+    set_cooperative, set_grid, thread_coordinates, thread_index, warp_index,
 };
 pub use merge::{Merge, Merger, Vars};
 pub use parameter::{Parameter, Signature};
@@ -54,7 +54,8 @@ pub use tile::{
 };
 pub use trace::{Program, fail, target, trace};
 pub use value::{
-    Bits, Element, Float, Half, Integer, IntoVal, Rounding, Scalar, Signed, Val, Var, Vector, bf16, e4m3, e5m2, f16,
+    Bits, Element, Factor, Float, Half, Integer, IntoVal, Rounding, Scalar, Signed, Val, Var, Vector, bf16, e4m3, e5m2,
+    f16,
 };
 pub use view::{
     Access, Atomic, Coordinates, In, InOut, Layout, MAX_EXTENT, Out, OwnedIndices, ReadOnly, ReadWrite, Slide, Table,

@@ -403,7 +403,7 @@ impl Filling {
     /// Copies a window into this stage's tile, with zeros for its padding.
     #[track_caller]
     pub fn copy<T: Element, A: Access>(&self, from: &Window<T, A>, to: &Staged<T>) {
-        self.multicast(from, to, Peers { count: 1, index: 0.into(), mask: 0.into() });
+        self.multicast(from, to, Peers::alone());
     }
 
     /// Like [`Self::copy`], for a window that all these peers copy at this step. With TMA each fetches a part, for all.
@@ -414,32 +414,41 @@ impl Filling {
         trace::check(scope() == self.scope, || {
             "a stage's TMA copies cannot be in a branch or a loop of their own".into()
         });
-        let [lines, length] = tile.order.arrange(tile.shape());
-        if !from.fits(tile.shape())
-            || !trace::check(lines.is_multiple_of(peers.count), || {
-                format!("{} blocks cannot share {lines} lines", peers.count)
-            })
-        {
-            return;
+        let Some(TmaBoxes { map, boxes }) = share(from, &tile, peers) else { return };
+        let (multicast, eviction) = ((peers.count > 1).then(|| peers.mask.ir()), self.eviction);
+        for (coordinates, shared) in boxes {
+            trace::push(Op::TmaLoad { map, coordinates, shared, barrier: full.ir(), multicast, eviction });
         }
-        let origin = tile.order.arrange([peers.index * (lines / peers.count), 0.into()]);
-        let shape = tile.order.arrange([lines / peers.count, length]);
-        match TmaBoxes::new(&from.part(origin, shape), &tile.part(origin, shape), false) {
-            Err(reason) => trace::fail(format!("a specialised pipeline copies by TMA, but {reason}")),
-            Ok(TmaBoxes { map, boxes }) => {
-                let multicast = (peers.count > 1).then(|| peers.mask.ir());
-                for (coordinates, shared) in boxes {
-                    trace::push(Op::TmaLoad {
-                        map,
-                        coordinates,
-                        shared,
-                        barrier: full.ir(),
-                        multicast,
-                        eviction: self.eviction,
-                    });
-                }
-                self.bytes.set(self.bytes.get() + lines * length * size_of::<T>() as u32);
-            }
+        self.bytes.set(self.bytes.get() + tile.shape().iter().product::<u32>() * size_of::<T>() as u32);
+    }
+}
+
+impl<T: Element> Staged<T> {
+    /// The same [part](SharedTile::part) of each stage's tile.
+    #[track_caller]
+    pub fn part(&self, origin: [u32; 2], shape: [u32; 2]) -> Self {
+        Self { first: self.first.part(origin, shape), ..*self }
+    }
+
+    /// Asks for this block's share of a window that it will [multicast](Filling::multicast) to be brought into the L2
+    /// cache. It is no access to global memory, so it may come before a wait for the kernel before. Patches are left out.
+    #[track_caller]
+    pub fn prefetch<A: Access>(&self, from: &Window<T, A>, peers: Peers) {
+        let _line = trace::line();
+        let is_box = from.view.global_outline().is_some_and(|(_, outline)| outline.patches.is_none());
+        if let Some(TmaBoxes { map, boxes }) = is_box.then(|| share(from, &self.first, peers)).flatten() {
+            boxes.into_iter().for_each(|(coordinates, _)| trace::push(Op::TmaPrefetch { map, coordinates }));
         }
     }
+}
+
+/// The boxes that this block fetches of a window that its peers need too.
+fn share<T: Element, A: Access>(from: &Window<T, A>, tile: &SharedTile<T>, peers: Peers) -> Option<TmaBoxes> {
+    let ([lines, length], count) = (tile.order.arrange(tile.shape()), peers.count);
+    let divides = trace::check(lines.is_multiple_of(count), || format!("{count} blocks cannot share {lines} lines"));
+    (divides && from.fits(tile.shape())).then_some(())?;
+    let origin = tile.order.arrange([peers.index * (lines / count), 0.into()]);
+    let shape = tile.order.arrange([lines / count, length]);
+    let boxes = TmaBoxes::new(&from.part(origin, shape), &tile.part(origin, shape), false);
+    boxes.inspect_err(|reason| trace::fail(format!("a specialised pipeline copies by TMA, but {reason}"))).ok()
 }

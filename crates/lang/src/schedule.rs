@@ -42,6 +42,13 @@ pub struct Peers {
     pub(crate) mask: Val<u32>,
 }
 
+impl Peers {
+    /// This block alone.
+    pub fn alone() -> Self {
+        Self { count: 1, index: 0.into(), mask: 0.into() }
+    }
+}
+
 impl Schedule {
     /// Deals out a matrix of this shape, and sets the kernel's grid and cluster to suit.
     #[track_caller]
@@ -73,6 +80,21 @@ impl Schedule {
     pub fn share(self, team: Val<u32>, teams: u32) -> Self {
         let _line = trace::line();
         Self { first: self.first + team * self.step, step: self.step * teams, ..self }
+    }
+
+    /// Only the tiles of the first so many rows, which the device may decide.
+    #[track_caller]
+    pub fn with_rows(self, rows: Val<u32>) -> Self {
+        let (_line, Tiling { tile, cluster, .. }) = (trace::line(), self.tiling);
+        Self {
+            counts: [rows.min(MAX_EXTENT).div_ceil(tile[0] * cluster[0]).min(self.counts[0]), self.counts[1]],
+            ..self
+        }
+    }
+
+    /// Only the block's first tile.
+    pub fn first(self) -> Self {
+        Self { tiling: Tiling { persistent: false, ..self.tiling }, ..self }
     }
 
     /// This block's place in its cluster, down and across.

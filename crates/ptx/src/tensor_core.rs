@@ -8,6 +8,17 @@ fn matrices(count: usize, transposed: bool) -> String {
     format!("sync.aligned.m8n8.x{count}{}.shared.b16", if transposed { ".trans" } else { "" })
 }
 
+/// The K of one product, and the types of its sums and its operands.
+fn product_types(input: Type) -> (u32, &'static str, String) {
+    let (sum, name) = match input {
+        Type::I8 => ("s32", "s8".into()),
+        Type::F32 => ("f32", "tf32".into()),
+        Type::F64 => ("f64", "f64".into()),
+        _ => ("f32", input.to_string()),
+    };
+    (32 / input.bytes(), sum, format!("{name}.{name}"))
+}
+
 impl Emitter<'_> {
     pub(crate) fn load_matrix(&mut self, results: &[Local], shared: Value, transposed: bool) {
         self.needs_version((6, 5));
@@ -26,8 +37,30 @@ impl Emitter<'_> {
     }
 
     pub(crate) fn mma(&mut self, input: Type, accumulators: &[Var], a: &[Value], b: &[Value]) {
-        let (d, a, b) = (braces(accumulators.iter().copied().map(var)), self.registers(a), self.registers(b));
-        emit!(self, "mma.sync.aligned.m16n8k16.row.col.f32.{input}.{input}.f32 {d}, {a}, {b}, {d}");
+        let ((k, sum, operands), sums) = (product_types(input), |vars: &[Var]| braces(vars.iter().copied().map(var)));
+        let mut products = Vec::new();
+        if input == Type::F64 {
+            let [upper, lower, b] = [[a[0], a[2]], [a[1], a[3]], [b[0], b[1]]].map(|words| {
+                let words = self.registers(&words);
+                self.compute(Type::F64, "mov.b64", &words)
+            });
+            // Before Hopper, the two halves of the rows take an instruction each.
+            if self.kernel.target.capability() >= 90 {
+                self.needs_version((7, 8));
+                products.push((16, sums(accumulators), braces([upper, lower]), braces([b])));
+            } else {
+                let halves = accumulators.chunks(2).zip([upper, lower]);
+                products.extend(halves.map(|(half, a)| (8, sums(half), braces([a]), braces([b.clone()]))));
+            }
+        } else {
+            if matches!(input, Type::E4M3 | Type::E5M2) {
+                self.needs_version((8, 4));
+            }
+            products.push((16, sums(accumulators), self.registers(a), self.registers(b)));
+        }
+        for (m, d, a, b) in products {
+            emit!(self, "mma.sync.aligned.m{m}n8k{k}.row.col.{sum}.{operands}.{sum} {d}, {a}, {b}, {d}");
+        }
     }
 
     pub(crate) fn wgmma(
@@ -44,9 +77,14 @@ impl Emitter<'_> {
         };
         let (transpose_b, b) = (u8::from(b.transposed), self.descriptor(b));
         let accumulate = accumulate.bits().map_or_else(|| self.operand(accumulate), |flag| flag.to_string());
-        let opcode = format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{input}.{input}", 2 * accumulators.len());
+        let ((k, sum, operands), n) = (product_types(input), 2 * accumulators.len());
+        let options = match input {
+            Type::I8 => String::new(),
+            Type::F16 | Type::BF16 => format!(", 1, 1{transpose_a}, {transpose_b}"),
+            _ => ", 1, 1".into(),
+        };
         let d = braces(accumulators.iter().copied().map(var));
-        emit!(self, "{opcode} {d}, {a}, {b}, {accumulate}, 1, 1{transpose_a}, {transpose_b}");
+        emit!(self, "wgmma.mma_async.sync.aligned.m64n{n}k{k}.{sum}.{operands} {d}, {a}, {b}, {accumulate}{options}");
     }
 
     /// A register that holds the 64-bit descriptor. Those of one tile differ by a constant, and share the rest.

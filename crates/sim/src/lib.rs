@@ -37,6 +37,7 @@ mod deadlock;
 mod error;
 mod lanes;
 mod matrix;
+mod matrix_wide;
 mod memory;
 mod ops;
 mod profile;

@@ -1,4 +1,4 @@
-//! The products of MMA and wgmma, done in place on the accumulators' registers.
+//! The 16-bit products of MMA and wgmma, done in place on the accumulators' registers.
 //!
 //! Accumulator `4b + 2h + p` of lane `4g + q` is row `8h + g` and column `8b + 2q + p` of a warp's 16 rows. The
 //! operands are laid out to match, so the accumulators are never shuffled.
@@ -108,15 +108,19 @@ fn multiply_portably(registers: &mut [Lanes], accumulators: &[usize], a: &[Widen
     }
 }
 
+/// The two panels of an A fragment of four registers.
+#[inline(always)]
+pub fn fragment_panels(a: &[Lanes; 4]) -> [Panel; 2] {
+    [fragment_panel([&a[0], &a[2]]), fragment_panel([&a[1], &a[3]])]
+}
+
 /// The rows of an A fragment of four registers.
 pub fn fragment_rows(input: Type, a: &[Lanes; 4]) -> [Widened; 2] {
     with_simd(
         #[inline(always)]
         || {
-            [
-                Widened::rows(input, &fragment_panel([&a[0], &a[2]])),
-                Widened::rows(input, &fragment_panel([&a[1], &a[3]])),
-            ]
+            let [upper, lower] = fragment_panels(a);
+            [Widened::rows(input, &upper), Widened::rows(input, &lower)]
         },
     )
 }

@@ -24,7 +24,7 @@ struct Snapshot {
 }
 
 pub struct Warp<'a> {
-    program: &'a Program<'a>,
+    pub program: &'a Program<'a>,
     pub registers: Vec<Lanes>,
     /// The strands that are not running, the furthest behind last.
     pub strands: Vec<Strand>,

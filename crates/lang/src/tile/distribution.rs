@@ -141,6 +141,20 @@ impl Distribution {
         Self::matrix().registers(Dim::Columns, 2).registers(Dim::Rows, pair).fill([n, k]).t()
     }
 
+    /// One warp's A operand of any type, in which each lane has `run` neighbours along K. Its transpose is a B operand.
+    /// As the order of a sum is free, tensor cores take any `run` that both operands have.
+    #[track_caller]
+    pub fn warp_operand(shape: [u32; 2], run: u32) -> Self {
+        Self::new().registers(Dim::Columns, run).lanes(Dim::Columns, 4).lanes(Dim::Rows, 8).fill(shape)
+    }
+
+    /// The `run` of the [`Self::warp_operand`] whose lanes it has.
+    pub(crate) fn operand_run(&self) -> Option<u32> {
+        let run = self.element(1, 0)[1];
+        let is_placed = |lane| self.element(lane, 0) == [lane / 4, lane % 4 * run];
+        (run > 0 && self.threads() == WARP && [2, 4, 8, 16].into_iter().all(is_placed)).then_some(run)
+    }
+
     /// One warpgroup's accumulator, or its 16-bit A operand, for `wgmma`.
     #[track_caller]
     pub fn warpgroup_fragment(shape: [u32; 2]) -> Self {

@@ -1,22 +1,19 @@
-//! Matrix products on tensor cores: by a warp with `mma.sync`, or by a warpgroup with `wgmma`.
+//! Matrix products: by a warp with `mma.sync`, or by a warpgroup with `wgmma`.
 
-use std::collections::HashMap;
 use std::ops::Deref;
 
-use warploom_ir::{self as ir, Op, Value, WgmmaA};
+use warploom_ir::{Feature, Op, Type};
 
-use crate::value::pack;
-use crate::{Distribution, Half, SharedTile, Tile, TileVar, WARPGROUP, trace};
-
-/// The rows of one `wgmma`.
-const WGMMA_ROWS: u32 = 64;
+use super::products::{self, Sums};
+use crate::{Dim, Distribution, Element, Factor, SharedTile, Tile, TileVar, Val, WARPGROUP, f16, trace};
 
 /// A factor of a product: a tile in registers, or one in shared memory.
 #[derive(Clone, Copy, Debug)]
 pub enum MmaOperand<'a, T> {
-    /// In the distribution of a fragment.
+    /// For a warp, laid out as [`Accumulator::operands`] or [`Distribution::warp_operand`] says. For a warpgroup, a
+    /// 16-bit A in the distribution of its fragment.
     Registers(&'a Tile<T>),
-    /// In either order.
+    /// In either order. For a warpgroup, K must be the contiguous axis unless the type has 16 bits.
     Shared(&'a SharedTile<T>),
 }
 
@@ -32,36 +29,38 @@ impl<'a, T> From<&'a SharedTile<T>> for MmaOperand<'a, T> {
     }
 }
 
-/// The packed pairs of a fragment, by the offset of the first of each.
-type Words = HashMap<[u32; 2], Value>;
-
-impl<T: Half> MmaOperand<'_, T> {
-    fn shape(self) -> [u32; 2] {
+impl<T: Factor> MmaOperand<'_, T> {
+    pub(super) fn shape(self) -> [u32; 2] {
         match self {
             Self::Registers(tile) => tile.shape(),
             Self::Shared(tile) => tile.shape(),
         }
     }
 
-    /// The part at `origin` that fills a fragment's distribution.
-    fn words(self, origin: [u32; 2], fragment: fn([u32; 2]) -> Distribution, shape: [u32; 2]) -> Words {
-        let tile = match self {
-            Self::Shared(tile) => tile.part(origin, shape).load(&fragment(shape)),
-            Self::Registers(tile) => tile.broadcast(&fragment(tile.shape())).piece(origin, shape),
-        };
-        tile.distribution.register_offsets().into_iter().step_by(2).zip(pack(&tile.values)).collect()
+    /// The part at `origin`. One in shared memory is loaded in this distribution.
+    pub(super) fn part(self, origin: [u32; 2], distribution: &Distribution) -> Tile<T> {
+        match self {
+            Self::Shared(tile) => tile.part(origin, distribution.shape()).load(distribution),
+            Self::Registers(tile) => tile.piece(origin, distribution.shape()),
+        }
     }
 }
 
-/// The `f32` sums of matrix products, in the registers of a warp or a warpgroup. It is a [`TileVar`].
+/// The sums of matrix products, in the registers of a warp or a warpgroup. It is a [`TileVar`].
+///
+/// Tensor cores do the work, but for `f32`, which a warp multiplies exactly unless [`Self::tf32`] is asked for. They keep
+/// only 14 bits of a sum of 8-bit floats, so a long one should be added up from short ones.
 #[derive(Clone, Debug)]
-pub struct Accumulator(TileVar<f32>);
+pub struct Accumulator<S = f32> {
+    sums: TileVar<S>,
+    is_tf32: bool,
+}
 
-impl Deref for Accumulator {
-    type Target = TileVar<f32>;
+impl<S> Deref for Accumulator<S> {
+    type Target = TileVar<S>;
 
-    fn deref(&self) -> &TileVar<f32> {
-        &self.0
+    fn deref(&self) -> &TileVar<S> {
+        &self.sums
     }
 }
 
@@ -69,8 +68,7 @@ impl Accumulator {
     /// One for each warp, of zeros: a multiple of 16 rows and of 8 columns.
     #[track_caller]
     pub fn for_warp(shape: [u32; 2]) -> Self {
-        let _line = trace::line();
-        Self(TileVar::new(&Tile::filled(&Distribution::warp_fragment(shape), 0.0)))
+        Self::zeros(&Distribution::warp_fragment(shape))
     }
 
     /// One for each warpgroup on Hopper, of zeros: a multiple of 64 rows, and of 8 columns up to 256.
@@ -78,118 +76,138 @@ impl Accumulator {
     /// Its products are asynchronous. Until [`mma_wait`] says that one is done, neither it nor the operands may be touched.
     #[track_caller]
     pub fn for_warpgroup(shape: [u32; 2]) -> Self {
-        let _line = trace::line();
-        trace::check(shape[1] <= 256, || {
-            format!("a warpgroup's accumulator has at most 256 columns, not {}", shape[1])
-        });
-        Self(TileVar::new(&Tile::filled(&Distribution::warpgroup_fragment(shape), 0.0)))
+        Self::zeros(&Distribution::warpgroup_fragment(shape))
+    }
+}
+
+impl<S: Element> Accumulator<S> {
+    /// One of any type, in the distribution of a [warp's](Distribution::warp_fragment) fragment or a
+    /// [warpgroup's](Distribution::warpgroup_fragment).
+    #[track_caller]
+    pub fn zeros(fragment: &Distribution) -> Self {
+        let (_line, shape) = (trace::line(), fragment.shape());
+        if fragment.threads() == WARPGROUP {
+            trace::check(shape[1] <= 256, || {
+                format!("a warpgroup's accumulator has at most 256 columns, not {}", shape[1])
+            });
+        }
+        let usual = if fragment.threads() == WARPGROUP {
+            Distribution::warpgroup_fragment
+        } else {
+            Distribution::warp_fragment
+        };
+        trace::check(*fragment == usual(shape), || format!("{fragment} is no accumulator's distribution"));
+        Self { sums: TileVar::new(&Tile::filled(fragment, Val::default())), is_tf32: false }
     }
 
-    /// Adds the product of `a`, M by K, and `b`, K by N, where K is a multiple of 16. All its threads must call this.
+    /// The same sums, to which tensor cores add products of `f32`s cut to TF32's 11 bits.
+    pub fn tf32(&self) -> Self {
+        Self { is_tf32: true, ..self.clone() }
+    }
+
+    /// The sums of one [piece](Tile::piece).
     #[track_caller]
-    pub fn mma<'a, T: Half>(&self, a: impl Into<MmaOperand<'a, T>>, b: impl Into<MmaOperand<'a, T>>) {
+    pub fn piece(&self, origin: [u32; 2], shape: [u32; 2]) -> Self {
+        Self { sums: self.sums.piece(origin, shape), ..*self }
+    }
+
+    /// Whether it is a warpgroup's, whose products are asynchronous.
+    pub fn is_asynchronous(&self) -> bool {
+        self.distribution.threads() == WARPGROUP
+    }
+
+    fn is_exact<T: Factor>(&self) -> bool {
+        T::TYPE == Type::F32 && !self.is_tf32
+    }
+
+    /// How a warp best holds a slice of A, and of B, whose K is `depth`. The slice's own K divides that.
+    #[track_caller]
+    pub fn operands<T: Factor>(&self, depth: u32) -> [Distribution; 2] {
+        let (_line, [m, n], size) = (trace::line(), self.distribution.shape(), size_of::<T>() as u32);
+        if self.is_exact::<T>() {
+            let vector = || Distribution::new().registers(Dim::Columns, 4);
+            let b = vector().registers(Dim::Rows, 2).lanes(Dim::Rows, 4).lanes(Dim::Copies, 8);
+            return [vector().lanes(Dim::Copies, 4).lanes(Dim::Rows, 8).fill([m, 4]), b.fill([n, 4]).t()];
+        }
+        if size == 2 {
+            return [Distribution::warp_fragment([m, 16]), Distribution::warp_fragment_b([16, n])];
+        }
+        // Four lanes read across one panel of a shared tile, which has no bank conflicts.
+        let slice = (1 << (depth * size).trailing_zeros().clamp(5, 7)) / size;
+        [Distribution::warp_operand([m, slice], slice / 4), Distribution::warp_operand([n, slice], slice / 4).t()]
+    }
+
+    /// Adds the product of `a`, M by K, and `b`, K by N, where K is a multiple of 32 bytes. All its threads must call this.
+    #[track_caller]
+    pub fn mma<'a, T: Factor<Sum = S>>(&self, a: impl Into<MmaOperand<'a, T>>, b: impl Into<MmaOperand<'a, T>>) {
         self.multiply(a.into(), b.into(), true);
     }
 
     /// Like [`Self::mma`], but drops what the accumulator held.
     #[track_caller]
-    pub fn set_product<'a, T: Half>(&self, a: impl Into<MmaOperand<'a, T>>, b: impl Into<MmaOperand<'a, T>>) {
+    pub fn set_product<'a, T: Factor<Sum = S>>(
+        &self,
+        a: impl Into<MmaOperand<'a, T>>,
+        b: impl Into<MmaOperand<'a, T>>,
+    ) {
         self.multiply(a.into(), b.into(), false);
     }
 
     #[track_caller]
-    fn multiply<T: Half>(&self, a: MmaOperand<T>, b: MmaOperand<T>, accumulate: bool) {
+    fn multiply<T: Factor<Sum = S>>(&self, a: MmaOperand<T>, b: MmaOperand<T>, accumulate: bool) {
         let _line = trace::line();
         let ([m, n], [rows, k], [depth, columns]) = (self.distribution.shape(), a.shape(), b.shape());
-        let agree = [rows, columns, depth] == [m, n, k] && k.is_multiple_of(16);
-        if !trace::check(agree, || format!("cannot add {rows}×{k} times {depth}×{columns} to {m}×{n}, in steps of 16"))
-        {
+        let step = if self.is_exact::<T>() { 4 } else { 32 / size_of::<T>() as u32 };
+        if !trace::check([rows, columns, depth] == [m, n, k] && k.is_multiple_of(step), || {
+            format!("cannot add {rows}×{k} times {depth}×{columns} to {m}×{n}, in steps of {step}")
+        }) {
             return;
         }
-        let sums: HashMap<_, _> =
-            self.distribution.register_offsets().into_iter().zip(self.vars.iter().map(|var| var.ir())).collect();
-        let multiplied = if self.distribution.threads() == WARPGROUP {
-            warpgroup_product(&sums, a, b, accumulate)
-        } else {
-            if !accumulate {
-                self.set(&Tile::filled(&self.distribution, 0.0));
-            }
-            warp_product(&sums, a, b)
-        };
-        trace::check(multiplied.is_some(), || {
-            "tensor cores cannot read these operands: `wgmma` takes B from shared memory, and parts that start on a panel".into()
+        let sums: Sums<S> = self.distribution.register_offsets().into_iter().zip(self.vars.iter().copied()).collect();
+        if self.is_asynchronous() {
+            let has_type = !self.is_exact::<T>() && T::TYPE != Type::F64;
+            trace::check(has_type, || format!("`wgmma` has no exact product of {}; a warp's accumulator has", T::TYPE));
+            trace::check(!has_type || products::by_warpgroup(&sums, a, b, accumulate).is_some(), || {
+                "tensor cores cannot read these operands: `wgmma` takes B from shared memory, parts that start on a panel, \
+                 and any but 16-bit types along K"
+                    .into()
+            });
+            return;
+        }
+        if !accumulate {
+            self.set(&Tile::filled(&self.distribution, Val::default()));
+        }
+        trace::check(self.multiply_in_warp(&sums, a, b).is_some(), || {
+            "a warp cannot multiply these operands: their registers must be laid out alike, as `operands` says".into()
         });
     }
-}
 
-/// The four registers of A, or the accumulator's, for a 16×16 or 16×8 piece.
-fn quad<V: Copy>(registers: &HashMap<[u32; 2], V>, [row, column]: [u32; 2], order: [[u32; 2]; 4]) -> Option<[V; 4]> {
-    let [a, b, c, d] = order.map(|[down, across]| registers.get(&[row + down, column + across]).copied());
-    Some([a?, b?, c?, d?])
-}
-
-const A_ORDER: [[u32; 2]; 4] = [[0, 0], [8, 0], [0, 8], [8, 8]];
-const SUM_ORDER: [[u32; 2]; 4] = [[0, 0], [0, 1], [8, 0], [8, 1]];
-
-fn steps(end: u32, step: u32) -> impl DoubleEndedIterator<Item = u32> + Clone {
-    (0..end / step).map(move |index| index * step)
-}
-
-fn warp_product<T: Half>(sums: &HashMap<[u32; 2], ir::Var>, a: MmaOperand<T>, b: MmaOperand<T>) -> Option<()> {
-    let ([m, k], [_, n], [step_m, step_n, step_k]) = (a.shape(), b.shape(), trace::target().mma_shape());
-    for depth in steps(k, step_k) {
-        let a = a.words([0, depth], Distribution::warp_fragment, [m, step_k]);
-        let b = b.words([depth, 0], Distribution::warp_fragment_b, [step_k, n]);
-        for column in steps(n, step_n) {
-            // Going back and forth, each product shares an operand with the last.
-            let is_backward = column / step_n % 2 == 1;
-            for row in steps(m, step_m).map(|row| if is_backward { m - step_m - row } else { row }) {
-                let (accumulators, a) = (quad(sums, [row, column], SUM_ORDER)?, quad(&a, [row, 0], A_ORDER)?);
-                trace::push(Op::Mma {
-                    input: T::TYPE,
-                    accumulators,
-                    a,
-                    b: [*b.get(&[0, column])?, *b.get(&[8, column])?],
-                });
+    fn multiply_in_warp<T: Factor<Sum = S>>(&self, sums: &Sums<S>, a: MmaOperand<T>, b: MmaOperand<T>) -> Option<()> {
+        let ([m, k], [_, n]) = (a.shape(), b.shape());
+        let mut slices = self.operands::<T>(k);
+        // An operand in registers has settled how K is laid out.
+        let held = match (a, b) {
+            (MmaOperand::Registers(a), _) => a.distribution.operand_run(),
+            (_, MmaOperand::Registers(b)) => b.distribution.t().operand_run(),
+            _ => None,
+        };
+        if let Some(run) = held.filter(|&run| !self.is_exact::<T>() && Some(run) != slices[0].operand_run()) {
+            let depth = (4 * run).max(32 / size_of::<T>() as u32);
+            slices = [Distribution::warp_operand([m, depth], run), Distribution::warp_operand([n, depth], run).t()];
+        }
+        for depth in (0..k).step_by(slices[0].shape()[1] as usize) {
+            let (a, b) = (a.part([0, depth], &slices[0]), b.part([depth, 0], &slices[1]));
+            if self.is_exact::<T>() {
+                (a.distribution == slices[0] && b.distribution == slices[1])
+                    .then(|| products::exactly(sums, &a, &b))?;
+            } else if matches!(T::TYPE, Type::E4M3 | Type::E5M2) && !trace::target().has(Feature::Fp8) {
+                products::by_warp(sums, &a.cast::<f16>(), &b.cast::<f16>())?;
+            } else {
+                products::by_warp(sums, &a, &b)?;
             }
         }
+        Some(())
     }
-    Some(())
-}
-
-fn warpgroup_product<T: Half>(
-    sums: &HashMap<[u32; 2], ir::Var>,
-    a: MmaOperand<T>,
-    b: MmaOperand<T>,
-    accumulate: bool,
-) -> Option<()> {
-    let MmaOperand::Shared(b) = b else { return None };
-    let ([m, k], [_, n]) = (a.shape(), b.shape());
-    let mut products = Vec::new();
-    for depth in steps(k, 16) {
-        for row in steps(m, WGMMA_ROWS) {
-            let a = match a {
-                MmaOperand::Shared(a) => WgmmaA::Shared(a.descriptor([row, depth], WGMMA_ROWS)?),
-                registers => WgmmaA::Registers(quad(
-                    &registers.words([row, depth], Distribution::warpgroup_fragment, [WGMMA_ROWS, 16]),
-                    [0, 0],
-                    A_ORDER,
-                )?),
-            };
-            let accumulators =
-                steps(n, 8).map(|column| quad(sums, [row, column], SUM_ORDER)).collect::<Option<Vec<_>>>()?.concat();
-            let accumulate = if accumulate || depth > 0 { Value::TRUE } else { Value::FALSE };
-            products.push(Op::Wgmma {
-                input: T::TYPE,
-                accumulators,
-                a,
-                b: b.t().descriptor([0, depth], n)?,
-                accumulate,
-            });
-        }
-    }
-    [Op::WgmmaFence].into_iter().chain(products).chain([Op::WgmmaCommit]).for_each(trace::push);
-    Some(())
 }
 
 /// Waits until at most so many of the warpgroup's latest products are unfinished.

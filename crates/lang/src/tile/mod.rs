@@ -7,6 +7,7 @@ mod exchange;
 pub(crate) mod matrices;
 mod mma;
 mod picture;
+mod products;
 mod shared;
 mod staging;
 mod tma;
@@ -128,6 +129,18 @@ impl<T: Scalar> Tile<T> {
     /// The transpose. No element moves: the distribution is transposed.
     pub fn t(&self) -> Self {
         Self { distribution: self.distribution.t(), values: self.values.clone() }
+    }
+
+    /// This warp's elements, and their origin. They must be a rectangle that no other warp has.
+    #[track_caller]
+    pub fn of_warp(&self) -> (Self, [Val<u32>; 2]) {
+        let _line = trace::line();
+        let own = self.distribution.of_warp();
+        trace::check(own.is_some(), || {
+            format!("in a tile of {}, a warp has no rectangle of its own", self.distribution)
+        });
+        let (distribution, origin) = own.unwrap_or_else(|| (self.distribution.clone(), Default::default()));
+        (Self { distribution, values: self.values.clone() }, origin)
     }
 
     /// The piece of `shape` at `origin`, a multiple of it. Every thread must hold as much of it as of each other piece.

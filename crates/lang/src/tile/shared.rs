@@ -107,6 +107,19 @@ impl<T: Element> SharedTile<T> {
         Self { origin: [0, 1].map(|dim| self.origin[dim] + origin[dim]), shape, ..*self }
     }
 
+    /// The same memory as a wider type, each element of which is some neighbours along a line.
+    #[track_caller]
+    pub fn bitcast<U: Element>(&self) -> SharedTile<U> {
+        const { assert!(size_of::<U>() >= size_of::<T>(), "a shared tile is seen as a wider type only") };
+        let (_line, count) = (trace::line(), size_of::<U>() as u32 / Self::SIZE);
+        let Self { base, whole, origin, shape, swizzle, order, .. } = *self;
+        trace::check(origin[1].facts().is_multiple_of(count) && shape[1].is_multiple_of(count), || {
+            format!("this part of a shared tile does not start and end on multiples of {count} elements")
+        });
+        let [whole, shape] = [whole, shape].map(|[lines, length]| [lines, length / count]);
+        SharedTile { base, whole, origin: [origin[0], origin[1] / count], shape, swizzle, order, marker: PhantomData }
+    }
+
     /// The elements across one panel.
     pub(crate) fn panel_width(&self) -> u32 {
         self.swizzle.bytes() / Self::SIZE
@@ -158,11 +171,11 @@ impl<T: Element> SharedTile<T> {
         })
     }
 
-    /// The descriptor of `rows` rows and 16 columns at `corner`, for a wgmma whose K runs along the columns.
+    /// The descriptor of `rows` rows and 32 bytes of columns at `corner`, for a wgmma whose K runs along the columns.
     pub(crate) fn descriptor(&self, corner: [u32; 2], rows: u32) -> Option<MatrixDescriptor> {
         let (transposed, width) = (self.order == Order::ColumnMajor, self.swizzle.bytes());
         // Across the panels of a transposed operand, the hardware takes each from its first place.
-        let unit = if transposed { self.panel_width().min(rows.next_power_of_two()) } else { 16 };
+        let unit = if transposed { self.panel_width().min(rows.next_power_of_two()) } else { 32 / Self::SIZE };
         let start = self.start(self.order.arrange(corner), unit)?.ir();
         let leading = if transposed { self.whole[0] * width } else { 16 };
         Some(MatrixDescriptor { start, leading, stride: 8 * width, swizzle: self.swizzle, transposed })

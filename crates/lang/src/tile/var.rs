@@ -31,6 +31,15 @@ impl<T: Scalar> TileVar<T> {
         &self.distribution
     }
 
+    /// The same variables as [`Tile::piece`] picks.
+    #[track_caller]
+    pub fn piece(&self, origin: [u32; 2], shape: [u32; 2]) -> Self {
+        let registers = (0..self.vars.len() as u32).map(Val::from).collect();
+        let piece = Tile::from_values(&self.distribution, registers).piece(origin, shape);
+        let vars = piece.values.iter().filter_map(|register| Some(self.vars[register.constant()? as usize])).collect();
+        Self { distribution: piece.distribution, vars }
+    }
+
     /// Its elements now.
     #[track_caller]
     pub fn get(&self) -> Tile<T> {

@@ -55,9 +55,31 @@ pub trait Float: Signed {}
 #[diagnostic::on_unimplemented(message = "`{Self}` has no negative values")]
 pub trait Signed: Element {}
 
-/// A 16-bit float, which tensor cores multiply.
-#[diagnostic::on_unimplemented(message = "tensor cores multiply `f16` and `bf16`, not `{Self}`")]
-pub trait Half: Float {}
+/// A type of matrices that an [`Accumulator`](crate::Accumulator) multiplies.
+#[diagnostic::on_unimplemented(
+    message = "matrices of floats and of `i8` can be multiplied, and those of `{Self}` cannot"
+)]
+pub trait Factor: Signed {
+    /// The type of the sums: `i32` for `i8`, `f64` for `f64`, and else `f32`.
+    type Sum: Signed;
+    /// The type that they are usually rounded to: `i32` for `i8`, `bf16` for 8-bit floats, and else this one.
+    type Product: Signed;
+}
+
+/// A 16-bit float.
+#[diagnostic::on_unimplemented(message = "`{Self}` is neither `f16` nor `bf16`")]
+pub trait Half: Float + Factor<Sum = f32, Product = Self> {}
+
+macro_rules! factors {
+    ($($factor:ty: $sum:ty, $product:ty);*) => {$(
+        impl Factor for $factor {
+            type Sum = $sum;
+            type Product = $product;
+        }
+    )*};
+}
+
+factors!(i8: i32, i32; e4m3: f32, bf16; e5m2: f32, bf16; f16: f32, f16; bf16: f32, bf16; f32: f32, f32; f64: f64, f64);
 
 impl sealed::Sealed for bool {}
 

@@ -11,7 +11,7 @@ mod var;
 mod vector;
 
 pub(crate) use cast::{pack, unpack};
-pub use element::{Element, Float, Half, Integer, Scalar, Signed, bf16, e4m3, e5m2, f16};
+pub use element::{Element, Factor, Float, Half, Integer, Scalar, Signed, bf16, e4m3, e5m2, f16};
 pub use operators::Bits;
 pub use rounding::Rounding;
 pub use val::{IntoVal, Val};

@@ -163,13 +163,15 @@ fn main() -> ExitCode {
 
         TURING, matrices::loads => [O(Op::LoadMatrix { .. })];
         HOPPER, matrices::stores => [O(Op::StoreMatrix { .. })];
-        AMPERE, matrices::mma => [O(Op::Mma { .. })];
+        &[Target::SM_80, Target::SM_90A], matrices::mma => [O(Op::Mma { .. })];
+        &[Target::SM_89], matrices::mma_of_8_bit_floats => [];
         HOPPER, matrices::wgmma_k_major => [
             O(Op::Wgmma { a: WgmmaA::Shared(_), .. }),
             O(Op::WgmmaFence),
             O(Op::WgmmaCommit),
             O(Op::WgmmaWait { .. }),
         ];
+        HOPPER, matrices::wgmma_of_other_types => [];
         HOPPER, matrices::wgmma_mn_major => [];
         HOPPER, matrices::wgmma_from_registers => [O(Op::Wgmma { a: WgmmaA::Registers(_), .. })];
 
@@ -187,6 +189,7 @@ fn main() -> ExitCode {
             O(Op::TmaLoad { multicast: None, eviction: Eviction::Normal, .. }),
             O(Op::TmaLoad { eviction: Eviction::First, .. }),
             O(Op::TmaLoad { eviction: Eviction::Last, .. }),
+            O(Op::TmaPrefetch { .. }),
         ];
         HOPPER, tma::im2col_loads => [O(Op::TmaLoad { .. })];
         HOPPER, tma::multicast => [O(Op::TmaLoad { multicast: Some(_), .. })];

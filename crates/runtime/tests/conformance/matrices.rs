@@ -61,23 +61,62 @@ pub fn stores(device: &Device) -> Outcome {
     })
 }
 
-/// The depth of each product: four instructions.
+/// The depth of each product, in units of 16 bits: four instructions.
 const K: u32 = 64;
 
 /// A random product: `a` is M×K, `b` is N×K, and `c` is M×N.
 struct Product {
     input: Type,
+    sum: Type,
     n: u32,
+    /// In units of 16 bits.
     a: Vec<u64>,
     b: Vec<u64>,
+    /// What the rows of `a` and `b` stand for.
+    rows: [Vec<Vec<f64>>; 2],
     c: Vec<u64>,
+}
+
+fn value(ty: Type, bits: u64) -> f64 {
+    match ty {
+        Type::I8 => (bits as i8).into(),
+        Type::I32 => (bits as i32).into(),
+        _ => decode(ty, bits),
+    }
 }
 
 impl Product {
     fn new(input: Type, m: u32, n: u32) -> Self {
-        let mut rng = fastrand::Rng::with_seed(n.into());
-        let mut matrix = |ty, count| (0..count).map(|_| encode(ty, 4.0 * rng.f64() - 2.0)).collect();
-        Self { input, n, a: matrix(input, m * K), b: matrix(input, n * K), c: matrix(Type::F32, m * n) }
+        let (mut rng, sum) = (fastrand::Rng::with_seed(n.into()), input.sum().unwrap());
+        let mut random = |ty: Type, count| -> Vec<u64> {
+            let mut draw =
+                || if ty.is_float() { encode(ty, 4.0 * rng.f64() - 2.0) } else { rng.u64(..=ty.mask().min(1 << 20)) };
+            (0..count).map(|_| draw()).collect()
+        };
+        let depth = 16 * K / input.bits();
+        let matrices = [m, n].map(|rows| random(input, rows * depth));
+        let [a, b] = matrices.each_ref().map(|matrix| {
+            let mut bytes = Vec::from_iter(
+                matrix.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(input.bytes() as usize)),
+            );
+            if input == Type::F64 {
+                // A lane's two words of a row are four apart.
+                let spread = |four: &[u8]| [0, 8, 16, 24, 4, 12, 20, 28].map(|at| four[at..at + 4].to_vec()).concat();
+                bytes = bytes.chunks(32).flat_map(spread).collect();
+            }
+            bytes.as_chunks().0.iter().map(|&unit| u16::from_le_bytes(unit).into()).collect()
+        });
+        let kept = if input == Type::F32 { !0 << 13 } else { !0 };
+        let row = |row: &[u64]| row.iter().map(|&bits| value(input, bits & kept)).collect();
+        Self {
+            input,
+            sum,
+            n,
+            a,
+            b,
+            rows: matrices.map(|matrix| matrix.chunks(depth as usize).map(row).collect()),
+            c: random(sum, m * n),
+        }
     }
 
     /// The row and column of a thread's accumulator.
@@ -96,39 +135,53 @@ impl Product {
 
     fn accumulators(&self) -> Vec<Var> {
         let first = |(row, column)| self.c[(row * self.n + column) as usize];
-        (0..self.n / 2).map(|register| var(given(Type::F32, |t| first(Self::place(t, register))))).collect()
+        (0..self.n / 2).map(|register| var(given(self.sum, |t| first(Self::place(t, register))))).collect()
     }
 
     /// Checks the accumulators against the bound that [`Op::Mma`] states, for each of the instructions.
     fn check(&self, name: String, accumulators: &[Var], adds_to_c: bool) {
         let (threads, registers) = (builder(|builder| builder.config().threads()), self.n / 2);
-        let [a, b] = [&self.a, &self.b].map(|matrix| matrix.iter().map(|&bits| decode(self.input, bits)).collect());
-        let (a, b): (Vec<_>, Vec<_>) = (a, b);
+        let (sum_type, [a, b]) = (self.sum, &self.rows);
+        let bound = match self.input {
+            Type::I8 => 0.0,
+            Type::F64 => 2f64.powi(-50),
+            Type::E4M3 | Type::E5M2 => 2f64.powi(-8),
+            _ => 2f64.powi(-19),
+        };
         let expect = |at: u32| {
             let (row, column) = Self::place(at / registers, at % registers);
-            let c = if adds_to_c { decode(Type::F32, self.c[(row * self.n + column) as usize]) } else { 0.0 };
-            let terms = (0..K).map(|k| a[(row * K + k) as usize] * b[(column * K + k) as usize]);
+            let c = if adds_to_c { value(sum_type, self.c[(row * self.n + column) as usize]) } else { 0.0 };
+            let terms = a[row as usize].iter().zip(&b[column as usize]).map(|(a, b)| a * b);
             let (sum, size) = terms.fold((c, c.abs()), |(sum, size), term| (sum + term, size + term.abs()));
-            (row, column, sum, size * f64::from(K / 16) * 2f64.powi(-19))
+            (row, column, sum, size * f64::from(K / 16) * bound)
         };
         let expected: Vec<_> = (0..threads * registers).map(expect).collect();
-        let target = buffer(&vec![f32::NAN; expected.len()], move |got| {
-            let complaint = |(&got, &(row, column, sum, bound)): (&f32, &(u32, u32, f64, f64))| {
-                let is_near = (f64::from(got) - sum).abs() <= bound;
+        let target = buffer(&vec![u64::MAX >> 1; expected.len()], move |got| {
+            let complaint = |(&got, &(row, column, sum, bound)): (&u64, &(u32, u32, f64, f64))| {
+                let got = value(sum_type, got & sum_type.mask());
+                let is_near = (got - sum).abs() <= bound;
                 (!is_near).then(|| format!("{name}, at ({row}, {column}): got {got}, expected {sum} ± {bound:e}"))
             };
             let wrong: Vec<_> = got.iter().zip(&expected).filter_map(complaint).collect();
             wrong.iter().take(4).map(|text| format!("{text} ({} of {} differ)", wrong.len(), got.len())).collect()
         });
         for (register, &accumulator) in (0..).zip(accumulators) {
-            store(target.at(thread() * (4 * registers) + 4 * register), get(accumulator));
+            store(target.at(thread() * (8 * registers) + 8 * register), get(accumulator));
         }
     }
 }
 
 pub fn mma(device: &Device) -> Outcome {
+    check_mma(device, &[Type::F16, Type::BF16, Type::F32, Type::F64, Type::I8])
+}
+
+pub fn mma_of_8_bit_floats(device: &Device) -> Outcome {
+    check_mma(device, &[Type::E4M3, Type::E5M2])
+}
+
+fn check_mma(device: &Device, inputs: &[Type]) -> Outcome {
     run(device, [1, 64], || {
-        for input in [Type::F16, Type::BF16] {
+        for &input in inputs {
             let product = Product::new(input, 32, 8);
             let sums = product.accumulators();
             for k in (0..K).step_by(16) {
@@ -181,9 +234,9 @@ impl Layout {
     }
 }
 
-/// Multiplies in two groups of two instructions. `variant` picks the type, and how the first treats the accumulators.
-fn check_wgmma(device: &Device, variant: usize, a: Option<Layout>, b: Layout, n: u32) -> Outcome {
-    let (input, adds) = ([Type::BF16, Type::F16][variant % 2], variant % 4 < 2);
+/// Multiplies in two groups of two instructions. `variant` picks how the first treats the accumulators.
+fn check_wgmma(device: &Device, input: Type, variant: usize, a: Option<Layout>, b: Layout, n: u32) -> Outcome {
+    let adds = variant % 4 < 2;
     let product = Product::new(input, 64, n);
     run(device, [1, 128], || {
         shared_bytes(2 * K * (64 + 256));
@@ -211,25 +264,46 @@ fn check_wgmma(device: &Device, variant: usize, a: Option<Layout>, b: Layout, n:
 }
 
 /// Runs all cases, so that one failure does not hide which others work.
-fn check_wgmmas(device: &Device, cases: impl Iterator<Item = (Option<Layout>, Layout, u32)>) -> Outcome {
-    let outcomes = cases.enumerate().map(|(variant, (a, b, n))| check_wgmma(device, variant, a, b, n));
+fn check_wgmmas(
+    device: &Device,
+    inputs: &[Type],
+    cases: impl Iterator<Item = (Option<Layout>, Layout, u32)>,
+) -> Outcome {
+    let outcomes = cases
+        .enumerate()
+        .map(|(variant, (a, b, n))| check_wgmma(device, inputs[variant % inputs.len()], variant, a, b, n));
     verdict(outcomes.filter_map(|outcome| Some(outcome.err()?.to_string())).collect())
 }
+
+const HALVES: [Type; 2] = [Type::BF16, Type::F16];
 
 fn layouts(transposed: bool) -> [Layout; 4] {
     SWIZZLES.map(|swizzle| Layout { swizzle, transposed })
 }
 
 pub fn wgmma_k_major(device: &Device) -> Outcome {
-    check_wgmmas(device, layouts(false).into_iter().zip([24, 8, 104, 256]).map(|(both, n)| (Some(both), both, n)))
+    check_wgmmas(
+        device,
+        &HALVES,
+        layouts(false).into_iter().zip([24, 8, 104, 256]).map(|(both, n)| (Some(both), both, n)),
+    )
 }
 
 pub fn wgmma_mn_major(device: &Device) -> Outcome {
     let pairs = layouts(false).into_iter().zip(layouts(true)).zip([40, 48, 96, 192]);
-    check_wgmmas(device, pairs.flat_map(|((k, mn), n)| [(Some(mn), k, 16), (Some(k), mn, n)]))
+    check_wgmmas(device, &HALVES, pairs.flat_map(|((k, mn), n)| [(Some(mn), k, 16), (Some(k), mn, n)]))
 }
 
 pub fn wgmma_from_registers(device: &Device) -> Outcome {
     let cases = [(layouts(false)[3], 64), (layouts(true)[3], 128), (layouts(false)[0], 8), (layouts(true)[2], 32)];
-    check_wgmmas(device, cases.into_iter().map(|(b, n)| (None, b, n)))
+    check_wgmmas(device, &HALVES, cases.into_iter().map(|(b, n)| (None, b, n)))
+}
+
+pub fn wgmma_of_other_types(device: &Device) -> Outcome {
+    let cases = layouts(false).into_iter().zip([24, 48, 128]).flat_map(|(both, n)| [(Some(both), both, n); 4]);
+    check_wgmmas(
+        device,
+        &[Type::E4M3, Type::E5M2, Type::I8, Type::F32],
+        cases.chain([(None, layouts(false)[3], 256); 4]),
+    )
 }

@@ -122,6 +122,7 @@ pub fn loads(device: &Device) -> Outcome {
                         let coordinates =
                             coordinates(&boxed.origin(steps), if phase == 0 { uniform } else { constant });
                         let (shared, eviction) = ((slot * SLOT).into(), EVICTIONS[slot as usize % 3]);
+                        op(Op::TmaPrefetch { map, coordinates: coordinates.clone() });
                         op(Op::TmaLoad { map, coordinates, shared, barrier, multicast: None, eviction });
                     }
                 });

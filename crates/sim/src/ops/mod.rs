@@ -158,6 +158,7 @@ impl Cluster<'_> {
             Op::TmaStore { map, ref coordinates, shared, adds, .. } => {
                 each(site.mask).try_for_each(|lane| self.tma_store(site.lane(lane), map, coordinates, shared, adds))?;
             }
+            Op::TmaPrefetch { .. } => {}
             Op::TmaCommit => self.note(|checker| checker.order.commit(site, Track::TmaStores)),
             Op::TmaWait { pending } => self.note(|checker| checker.order.wait(site, Track::TmaStores, pending)),
 

@@ -9,7 +9,8 @@ use crate::check::Kind;
 use crate::cluster::Cluster;
 use crate::error::{Checked, Site};
 use crate::lanes::{ALL, Lanes, with_simd};
-use crate::matrix::{self, Widened};
+use crate::matrix::{self, Panel, Widened};
+use crate::matrix_wide::{self, widen};
 
 /// An 8×8 matrix of 16-bit elements, whose row `g` is in lanes `4g` to `4g + 3`, transposed.
 fn transpose(matrix: &Lanes) -> Lanes {
@@ -104,6 +105,12 @@ impl Cluster<'_> {
     ) -> Checked {
         self.check(|checker| accumulators.iter().try_for_each(|&var| checker.read_var(site, var)))?;
         let warp = &mut self.warps[site.warp];
+        if input.bits() != 16 {
+            let rows = matrix::fragment_panels(&warp.fragment(a)).map(|panel| widen(input, &panel));
+            let columns = widen(input, &matrix::fragment_panel(warp.fragment(b).each_ref()));
+            matrix_wide::multiply(warp, input, &accumulators, &rows, &[columns]);
+            return Ok(());
+        }
         let rows = matrix::fragment_rows(input, &warp.fragment(a));
         let columns = matrix::fragment_columns(input, &warp.fragment(b));
         let accumulators = accumulators.map(|var| warp.register_of(var));
@@ -126,29 +133,61 @@ impl Cluster<'_> {
         let registers: SmallVec<[usize; 128]> =
             accumulators.iter().map(|&var| self.warps[site.warp].register_of(var)).collect();
 
-        let rows = if let WgmmaA::Shared(a) = a { self.read_operand::<false>(site, input, a, 8)? } else { Vec::new() };
-        let columns = self.read_operand::<true>(site, input, b, accumulators.len() as u32 / 4)?;
-        for (index, warp) in self.warps[site.warp..][..4].iter_mut().enumerate() {
-            let rows = match a {
-                WgmmaA::Shared(_) => &rows.as_chunks().0[index],
-                WgmmaA::Registers(a) => &matrix::fragment_rows(input, &warp.fragment(a)),
-            };
-            if !accumulate {
+        if !accumulate {
+            for warp in &mut self.warps[site.warp..][..4] {
                 registers.iter().for_each(|&register| warp.registers[register] = Lanes::ZERO);
             }
-            matrix::multiply(&mut warp.registers, &registers, rows, &columns);
+        }
+        let panels = accumulators.len() as u32 / 4;
+        if input.bits() == 16 {
+            let rows = self.read_rows(
+                site,
+                a,
+                #[inline(always)]
+                |panel| Widened::rows(input, panel),
+            )?;
+            let columns = self.read_operand::<true, _>(
+                site,
+                b,
+                panels,
+                #[inline(always)]
+                |panel| Widened::columns(input, panel),
+            )?;
+            for (warp, rows) in self.warps[site.warp..].iter_mut().zip(rows.as_chunks().0) {
+                matrix::multiply(&mut warp.registers, &registers, rows, &columns);
+            }
+        } else {
+            let rows = self.read_rows(site, a, |panel| widen(input, panel))?;
+            let columns = self.read_operand::<true, _>(site, b, panels, |panel| widen(input, panel))?;
+            for (warp, rows) in self.warps[site.warp..].iter_mut().zip(rows.chunks(2)) {
+                matrix_wide::multiply(warp, input, accumulators, rows, &columns);
+            }
         }
         Ok(())
     }
 
+    /// Converts the eight panels of a wgmma's A.
+    fn read_rows<W>(&mut self, site: Site, a: WgmmaA, convert: impl Fn(&Panel) -> W) -> Checked<Vec<W>> {
+        match a {
+            WgmmaA::Shared(a) => self.read_operand::<false, W>(site, a, 8, convert),
+            WgmmaA::Registers(a) => {
+                let warps = self.warps[site.warp..][..4].iter();
+                Ok(warps
+                    .flat_map(|warp| matrix::fragment_panels(&warp.fragment(a)))
+                    .map(|panel| convert(&panel))
+                    .collect())
+            }
+        }
+    }
+
     /// Converts the first `panels` panels of A, or of `B`, once for the whole warpgroup.
-    fn read_operand<const B: bool>(
+    fn read_operand<const B: bool, W>(
         &mut self,
         site: Site,
-        input: Type,
         layout: MatrixDescriptor,
         panels: u32,
-    ) -> Checked<Vec<Widened>> {
+        convert: impl Fn(&Panel) -> W,
+    ) -> Checked<Vec<W>> {
         let start = self.warpgroup_uniform(site, layout.start, "start of an operand")?;
         self.check_shared(site, start, 16, 16)?;
         if let Some(step) = [layout.leading, layout.stride].into_iter().find(|step| step & !DESCRIPTOR_BITS != 0) {
@@ -168,7 +207,7 @@ impl Cluster<'_> {
                         return Some(last);
                     }
                     let panel = matrix::shared_panel(|index| &places[pieces[index] as usize / 16], layout.transposed);
-                    widened.push(if B { Widened::columns(input, &panel) } else { Widened::rows(input, &panel) });
+                    widened.push(convert(&panel));
                 }
                 None
             },
