@@ -27,6 +27,7 @@ impl Descriptor {
     pub fn new(problem: &Problem, [a_type, b_type, d_type]: [DataType; 3]) -> Result<Self> {
         let (compute, scale) = match d_type {
             DataType::I32 => (cublasComputeType_t::CUBLAS_COMPUTE_32I, DataType::I32),
+            DataType::F64 => (cublasComputeType_t::CUBLAS_COMPUTE_64F, DataType::F64),
             _ => (cublasComputeType_t::CUBLAS_COMPUTE_32F, DataType::F32),
         };
         // SAFETY: the call only writes its output.

@@ -160,9 +160,11 @@ impl<A: Element, B: Element, D: Element> Matmul<A, B, D> {
             [a.allocation(), b.allocation()].into_iter().chain(c.iter().chain(&bias).map(BufferView::allocation));
         let reads = reads.chain(scales.iter().flatten().map(BufferView::allocation)).map(|it| it.read());
         let accesses: Vec<_> = reads.chain([d.allocation().write(), self.workspace.allocation().write()]).collect();
+        // The library reads as many bytes as the type has: the low ones, on every host that CUDA has.
         let [alpha, beta] = [self.problem.alpha, self.problem.beta].map(|scale| match D::TYPE {
-            DataType::I32 => (scale as i32).cast_unsigned(),
-            _ => scale.to_bits(),
+            DataType::I32 => (scale as i32).cast_unsigned().into(),
+            DataType::F64 => f64::from(scale).to_bits(),
+            _ => scale.to_bits().into(),
         });
         // SAFETY: each operand is as long and as aligned as its layout says, and is among the accesses. D is borrowed
         // exclusively, the algorithm was suggested for these layouts, and the scales have the operation's type.

@@ -7,7 +7,8 @@ use crate::{DataType, Result};
 const BIAS_ALIGNMENT: u64 = 16;
 
 /// `D = activation(alpha · A·B + beta · C + bias)`, where A is `[m, k]`, B is `[k, n]`, C and D are `[m, n]`, and the
-/// bias is `[n]`. Matrices are row-major. Sums are in f32, or i32 for i8, and f32 inputs are never rounded to TF32.
+/// bias is `[n]`. Matrices are row-major. Sums are in f32, or f64 for f64 and i32 for i8. f32 inputs are never
+/// rounded to TF32.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Problem {
     /// The rows of the result.
@@ -126,12 +127,13 @@ impl Problem {
 
     /// Checks the types of A, B and D against one another, and against the problem.
     pub(super) fn check_types(&self, types @ [a, b, d]: [DataType; 3]) -> Result<()> {
-        use DataType::{Bf16, F8E4M3, F8E5M2, F16, F32, I8, I32};
+        use DataType::{Bf16, F8E4M3, F8E5M2, F16, F32, F64, I8, I32};
         let known = matches!(
             types,
             [Bf16, Bf16, Bf16 | F32]
                 | [F16, F16, F16 | F32]
                 | [F32, F32, F32]
+                | [F64, F64, F64]
                 | [I8, I8, I32]
                 | [F8E4M3, F8E4M3 | F8E5M2, Bf16 | F16 | F32]
                 | [F8E5M2, F8E4M3, Bf16 | F16 | F32]
