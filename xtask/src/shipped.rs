@@ -4,12 +4,12 @@ use std::collections::HashSet;
 
 use warploom::lang::ir;
 use warploom::ops::elementwise::{Granularity, Map, Quantize};
-use warploom::ops::gemm::{Input, epilogue};
+use warploom::ops::gemm::{ColumnMaxima, Format, Input, Output, RowSums, epilogue};
 use warploom::ops::norm::{Extras, Gradients, Norm};
 use warploom::ops::reduce::{ArgMax, PrefixSum, Reduce, TopK, Variance};
 use warploom::ops::softmax::Softmax;
 use warploom::ops::warm;
-use warploom::prelude::{Activation, Device, Element, Gemm, Half, Target, bf16, e4m3, f16};
+use warploom::prelude::{Activation, Device, Element, Factor, Gemm, Target, Tile, bf16, e4m3, f16};
 
 use crate::Result;
 use crate::ptxas::Module;
@@ -32,33 +32,73 @@ pub fn modules() -> Result<Vec<Module>> {
 
 type Named = Vec<(String, ir::Kernel)>;
 
-fn gemms(device: &Device) -> Result<Named> {
-    fn each_config<T: Half, I: Input<O>, O: Element>(
-        name: &str,
-        gemm: Gemm<T, I, O>,
-        device: &Device,
-    ) -> Result<Named> {
-        let mut kernels = Vec::new();
-        for config in gemm.clone().build(device)?.configs() {
-            let traced = gemm.clone().config(config).build(device)?.trace(4096)?;
-            kernels.extend(traced.into_iter().map(|kernel| (format!("{name}, {config}"), kernel)));
-        }
-        Ok(kernels)
+/// The kernels of a plan for these row counts, which between them reach each kind of configuration.
+fn of_plan<T: Factor, I: Input<O>, O: Element, F: Format<T>>(
+    name: &str,
+    gemm: Gemm<T, I, O, F>,
+    rows: &[usize],
+    device: &Device,
+) -> Result<Named> {
+    let (plan, mut kernels) = (gemm.build(device)?, Vec::new());
+    for &m in rows {
+        let name = format!("{name}, {}", plan.config(1, m)?);
+        kernels.extend(plan.kernels(1, m)?.into_iter().map(|kernel| (name.clone(), kernel)));
     }
+    Ok(kernels)
+}
+
+fn gemms(device: &Device) -> Result<Named> {
+    let (all, ends) = (&[1, 24, 64, 128, 256, 512, 1024, 16_384], &[1, 16_384]);
     let (aligned, ragged, odd) =
         (Gemm::<bf16>::linear(4096, 4096), Gemm::<f16>::new(4104, 1000), Gemm::<bf16>::linear(4099, 4101));
+    let totals = |acc: Tile<f32>, sums: RowSums, greatest: ColumnMaxima, before: Output<bf16>| {
+        sums.of(&acc);
+        greatest.of(&acc);
+        before.store(&acc.cast());
+        acc.relu().cast::<bf16>()
+    };
+    let grouped = aligned.clone().build_grouped(device)?.kernels(8, 8192)?;
     Ok([
-        each_config("plain", aligned.clone(), device)?,
-        each_config("transposed", ragged.clone().transpose_a(true), device)?,
-        each_config("bias, tanh GELU", aligned.clone().epilogue(epilogue::bias::<bf16>(Activation::GeluTanh)), device)?,
-        each_config("bias, residual", aligned.epilogue(epilogue::bias_residual::<bf16>(Activation::Identity)), device)?,
-        each_config("bias, GELU, residual", ragged.epilogue(epilogue::bias_residual::<f16>(Activation::Gelu)), device)?,
-        each_config("unaligned", odd.clone(), device)?,
-        each_config(
-            "unaligned, bias, SiLU, residual",
-            odd.epilogue(epilogue::bias_residual::<bf16>(Activation::Silu)),
+        of_plan("plain", aligned.clone(), all, device)?,
+        of_plan("deep", Gemm::<bf16>::linear(256, 65_536), &[1, 256], device)?,
+        of_plan("transposed", ragged.clone().transpose_a(true), &[8, 512, 16_384], device)?,
+        of_plan(
+            "bias, tanh GELU",
+            aligned.clone().epilogue(epilogue::bias::<bf16>(Activation::GeluTanh)),
+            ends,
             device,
         )?,
+        of_plan(
+            "bias, residual",
+            aligned.clone().epilogue(epilogue::bias_residual::<bf16>(Activation::Identity)),
+            all,
+            device,
+        )?,
+        of_plan(
+            "bias, GELU, residual",
+            ragged.epilogue(epilogue::bias_residual::<f16>(Activation::Gelu)),
+            ends,
+            device,
+        )?,
+        of_plan("SwiGLU", aligned.clone().epilogue(epilogue::gated::<bf16>(Activation::Silu)), ends, device)?,
+        of_plan("totals", aligned.clone().epilogue(totals), ends, device)?,
+        of_plan("closure on A", aligned.map_a(|a| a.relu()), ends, device)?,
+        of_plan("unaligned", odd.clone(), ends, device)?,
+        of_plan(
+            "unaligned, bias, SiLU, residual",
+            odd.epilogue(epilogue::bias_residual::<bf16>(Activation::Silu)),
+            ends,
+            device,
+        )?,
+        of_plan("f32", Gemm::<f32>::linear(4096, 4096), ends, device)?,
+        of_plan("TF32", Gemm::<f32>::linear(4096, 4096).tf32(), ends, device)?,
+        of_plan("f64", Gemm::<f64>::linear(4096, 4096), ends, device)?,
+        of_plan("i8", Gemm::<i8>::linear(4096, 4096), ends, device)?,
+        of_plan("e4m3", Gemm::<e4m3>::linear(4096, 4096).epilogue(epilogue::scaled::<f32, bf16>()), ends, device)?,
+        of_plan("block scales", Gemm::<e4m3>::linear_block_scaled(4096, 4096), ends, device)?,
+        of_plan("int4", Gemm::<bf16>::linear_int4(28_672, 4096, 128), ends, device)?,
+        of_plan("int8", Gemm::<f16>::linear_int8(4096, 4096, 4096), ends, device)?,
+        grouped.into_iter().map(|kernel| ("grouped".to_owned(), kernel)).collect(),
     ]
     .concat())
 }

@@ -7,6 +7,7 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use warploom::Device;
 use warploom::lang::Target;
+use warploom::ops::tuning::TuningFile;
 
 #[derive(Args)]
 #[command(next_help_heading = "Common options")]
@@ -62,6 +63,9 @@ impl DeviceOptions {
             "device: {device}{}",
             if is_fallback { ", as there is no GPU; `warploom doctor` says why" } else { "" }
         );
+        if let Err(error) = TuningFile::default().read(&device) {
+            eprintln!("warning: {error}, so it is ignored");
+        }
         Ok(device)
     }
 

@@ -38,17 +38,15 @@ impl Options {
             Emit::Ir => Kernel::to_string,
             Emit::Ptx => |kernel| warploom::ptx::lower(kernel).text,
             Emit::Layout => {
-                let Workload::Gemm(workload, configs) = &workload else {
-                    bail!("--emit layout is for gemm, which has a tile")
-                };
-                let distribution = workload.distribution(&device, configs.first().copied())?;
+                let Workload::Gemm(workload) = &workload else { bail!("--emit layout is for gemm, which has a tile") };
+                let distribution = workload.distribution(&device)?;
                 let svg = distribution.svg();
                 let json = json!({ "target": target, "distribution": distribution.to_string(), "svg": svg });
                 return Ok(Report { text: svg, json });
             }
         };
         let mut kernels = match &workload {
-            Workload::Gemm(workload, configs) => workload.trace(&device, configs.first().copied())?,
+            Workload::Gemm(workload) => workload.trace(&device)?,
             // The simulator's memory costs nothing until it is touched.
             Workload::Rows(workload) => workload.trace(&Device::simulator().with_target(device.target())?)?,
         };

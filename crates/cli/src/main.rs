@@ -7,6 +7,7 @@ mod files;
 mod gemm;
 mod inspect;
 mod rows;
+mod tune;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -39,6 +40,8 @@ enum Command {
     Run(Run),
     /// Check an operator, then time it beside NVIDIA's library
     Bench(bench::Options),
+    /// Check and time an operator's configurations, and save the best for later plans
+    Tune(tune::Options),
     /// Print an operator's kernels, with no GPU needed
     Inspect(inspect::Options),
 }
@@ -74,6 +77,8 @@ impl Report {
 }
 
 fn execute(Cli { command, device, json }: Cli) -> Result<()> {
+    // What was measured before a failure is still worth having.
+    let partly = |(report, outcome): (Report, Result<()>)| report.print(json).and(outcome);
     let report = match command {
         Command::Doctor => doctor::report(),
         Command::Run(Run::Gemm(options)) => options.run(&device)?,
@@ -81,11 +86,8 @@ fn execute(Cli { command, device, json }: Cli) -> Result<()> {
         Command::Run(Run::LayerNorm(options)) => options.run(Norm::layer(), &device)?,
         Command::Run(Run::RmsNorm(options)) => options.run(Norm::rms(), &device)?,
         Command::Run(Run::Reduce(options)) => options.run(&device)?,
-        // What was measured before a failure is still worth having.
-        Command::Bench(options) => {
-            let (report, outcome) = options.run(&device)?;
-            return report.print(json).and(outcome);
-        }
+        Command::Bench(options) => return partly(options.run(&device)?),
+        Command::Tune(options) => return partly(options.run(&device)?),
         Command::Inspect(options) => options.run(&device)?,
     };
     report.print(json)

@@ -112,7 +112,9 @@ fn without_dtype_the_first_input_decides_and_is_kept() {
     let file = SafeTensors::deserialize(&bytes).unwrap();
     let out = file.tensor("y").unwrap();
     assert_eq!((out.dtype(), out.data()), (Dtype::F16, bytemuck::cast_slice(&PRODUCT.map(f16::from_f32))));
-    folder.refuses("run gemm --a a.npy --b b.npy --out out.npy", &["a.npy holds f32", "--dtype bf16"]);
+    folder.npy("fine.npy", "(1, 1)", &[1.0 + f32::EPSILON]);
+    assert_eq!(folder.output::<f32>("gemm --a fine.npy --b fine.npy").1, [1.0 + 2.0 * f32::EPSILON]);
+    assert_eq!(folder.output::<f32>("gemm --dtype tf32 --a fine.npy --b fine.npy").1, [1.0]);
 }
 
 #[test]

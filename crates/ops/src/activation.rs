@@ -49,7 +49,7 @@ impl Activation {
     }
 
     /// Applies it to a tile in a kernel.
-    pub fn apply(self, x: Tile<f32>) -> Tile<f32> {
+    pub fn apply<T: Float>(self, x: Tile<T>) -> Tile<T> {
         x.map(|x| self.of(x))
     }
 

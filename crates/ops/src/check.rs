@@ -13,7 +13,7 @@ pub struct Expected {
 }
 
 /// The gap from `magnitude` to the next value of a type.
-fn spacing<T: Element>(magnitude: f64) -> f64 {
+pub(crate) fn spacing<T: Element>(magnitude: f64) -> f64 {
     let bits = T::nearest(magnitude).to_constant().bits();
     let [below, at, above] = [bits.saturating_sub(1), bits, bits + 1].map(|bits| T::from_raw_bits(bits).widen());
     if above.is_finite() { above - at } else { at - below }

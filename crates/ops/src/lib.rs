@@ -19,6 +19,7 @@ pub mod reduce;
 pub mod resize;
 mod rows;
 pub mod softmax;
+pub mod tuning;
 mod workspace;
 
 pub use activation::Activation;

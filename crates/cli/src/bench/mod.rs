@@ -25,6 +25,16 @@ use crate::device::{DeviceOptions, progress};
 #[derive(Args)]
 #[command(arg_required_else_help = true)]
 pub struct Options {
+    #[command(flatten)]
+    selection: Selection,
+    /// Take fewer rounds, with shorter pauses: for a first look at many configurations
+    #[arg(long, global = true)]
+    quick: bool,
+}
+
+/// The workloads to measure.
+#[derive(Args)]
+pub struct Selection {
     #[command(subcommand)]
     operator: Option<Operator>,
     /// A JSON list of workloads, such as bench/workloads.json
@@ -33,9 +43,6 @@ pub struct Options {
     /// Only the suite's workloads whose names contain this; it may be repeated
     #[arg(long, value_name = "TEXT", requires = "suite")]
     filter: Vec<String>,
-    /// Take fewer rounds, with shorter pauses: for a first look at many configurations
-    #[arg(long, global = true)]
-    quick: bool,
 }
 
 /// One checked and timed kernel.
@@ -95,14 +102,25 @@ pub fn first_run<P>(
 }
 
 impl Options {
-    /// The rows up to the first workload that fails, and how that did.
     pub fn run(self, device: &DeviceOptions) -> Result<(Report, Result<()>)> {
+        self.selection.measure(device, self.quick, |workload, timer| workload.bench(timer))
+    }
+}
+
+impl Selection {
+    /// The rows that `measure` gives, up to the first workload that fails, and how that did.
+    pub fn measure(
+        self,
+        device: &DeviceOptions,
+        is_quick: bool,
+        mut measure: impl FnMut(&mut Workload, &Timer) -> Result<Vec<Row>>,
+    ) -> Result<(Report, Result<()>)> {
         let suite = self
             .suite
             .as_ref()
             .map(|path| suite::read(path, &self.filter).with_context(|| format!("--suite {}", path.display())));
         let (suite, device) = (suite.transpose()?, device.open()?);
-        let (workloads, skipped) = match (self.operator, suite) {
+        let (mut workloads, skipped) = match (self.operator, suite) {
             (Some(operator), None) => (vec![operator.workload(&device)], Vec::new()),
             (None, Some(suite)) => suite,
             _ => bail!("give an operator or --suite, and not both"),
@@ -113,10 +131,10 @@ impl Options {
             "no workload that can run {}",
             if self.filter.is_empty() { "is in the suite" } else { "matches --filter" }
         );
-        let (timer, bar, mut rows) = (Timer::new(device.clone(), self.quick)?, progress(workloads.len()), Vec::new());
-        let outcome = bar.wrap_iter(workloads.iter()).try_for_each(|workload| {
+        let (timer, bar, mut rows) = (Timer::new(device.clone(), is_quick)?, progress(workloads.len()), Vec::new());
+        let outcome = bar.wrap_iter(workloads.iter_mut()).try_for_each(|workload| {
             bar.set_message(workload.name().to_owned());
-            workload.bench(&timer).map(|measured| rows.extend(measured))
+            measure(workload, &timer).map(|measured| rows.extend(measured))
         });
         let outcome = if rows.is_empty() { Ok(outcome?) } else { outcome };
         Ok((

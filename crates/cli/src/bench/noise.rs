@@ -53,11 +53,23 @@ impl<T: Element> Noise<T> {
 
     /// Fills a tensor. All that it fills get the same elements.
     pub fn fill<const R: usize>(&self, timer: &Timer, tensor: &mut Tensor<T, R>) -> Result<()> {
-        let (stream, len) = (&timer.stream, tensor.len());
-        let (kernel, pool) = (draw::compile::<T>(&timer.device)?, stream.upload(&self.pool, [self.pool.len()])?);
-        for first in (0..len).step_by(PIECE) {
-            let piece = tensor.view_mut().reshape([len])?.slice(0, first..len.min(first + PIECE))?;
-            kernel.launch(stream, &pool, self.key + first as u64, piece)?;
+        self.fill_all(timer, [tensor])
+    }
+
+    /// Fills each of these.
+    pub fn fill_all<'a, const R: usize>(
+        &self,
+        timer: &Timer,
+        tensors: impl IntoIterator<Item = &'a mut Tensor<T, R>>,
+    ) -> Result<()> {
+        let (stream, kernel) = (&timer.stream, draw::compile::<T>(&timer.device)?);
+        let pool = stream.upload(&self.pool, [self.pool.len()])?;
+        for tensor in tensors {
+            let len = tensor.len();
+            for first in (0..len).step_by(PIECE) {
+                let piece = tensor.view_mut().reshape([len])?.slice(0, first..len.min(first + PIECE))?;
+                kernel.launch(stream, &pool, self.key + first as u64, piece)?;
+            }
         }
         Ok(())
     }

@@ -6,7 +6,6 @@ use anyhow::{Context, Result, bail};
 use clap::Subcommand;
 use serde_json::{Map, Value};
 use warploom::Device;
-use warploom::ops::gemm::Config;
 
 use super::{Row, Timer};
 use crate::{gemm, rows};
@@ -16,6 +15,9 @@ use crate::{gemm, rows};
 pub enum Operator {
     /// x[m, k] · w[n, k]ᵀ
     Gemm(gemm::Flags),
+    /// The same for groups of rows, each with a w of its own
+    #[command(alias = "grouped_gemm")]
+    GroupedGemm(gemm::GroupedFlags),
     /// Softmax of each row
     Softmax(rows::Flags),
     /// Layer norm of each row, with a weight and a bias
@@ -34,14 +36,15 @@ pub enum Operator {
 }
 
 pub enum Workload {
-    Gemm(gemm::Workload, Vec<Config>),
+    Gemm(gemm::Workload),
     Rows(rows::Workload),
 }
 
 impl Operator {
     pub fn workload(self, device: &Device) -> Workload {
         let (kind, flags) = match self {
-            Self::Gemm(flags) => return Workload::Gemm(flags.workload(device), flags.configs),
+            Self::Gemm(flags) => return Workload::Gemm(flags.workload(device)),
+            Self::GroupedGemm(flags) => return Workload::Gemm(flags.workload(device)),
             Self::Softmax(flags) => (rows::Kind::Softmax, flags),
             Self::LayerNorm(flags) => (rows::Kind::LayerNorm, flags),
             Self::RmsNorm(flags) => (rows::Kind::RmsNorm, flags),
@@ -56,14 +59,22 @@ impl Operator {
 impl Workload {
     pub fn name(&self) -> &str {
         match self {
-            Self::Gemm(workload, _) => &workload.name,
+            Self::Gemm(workload) => &workload.name,
             Self::Rows(workload) => &workload.name,
+        }
+    }
+
+    /// Gives it the tuner's candidates as its configurations, the default first, and says what the tuning file calls it.
+    pub fn enlist(&mut self, device: &Device) -> Result<String> {
+        match self {
+            Self::Gemm(workload) => workload.enlist(device),
+            _ => bail!("its operator has one configuration, so there is nothing to tune"),
         }
     }
 
     pub fn bench(&self, timer: &Timer) -> Result<Vec<Row>> {
         let rows = match self {
-            Self::Gemm(workload, configs) => workload.bench(timer, configs),
+            Self::Gemm(workload) => workload.bench(timer),
             Self::Rows(workload) => workload.bench(timer).map(|row| vec![row]),
         };
         rows.with_context(|| self.name().to_owned())
@@ -85,10 +96,9 @@ pub fn read(path: &Path, filters: &[String]) -> Result<(Vec<Workload>, Vec<Strin
             continue;
         }
         let workload = match entry.get("op").with_context(|| format!("{name} has no `op`"))? {
-            _ if entry.contains_key("weights") => Err("there are no quantised weights".to_owned()),
-            op if op == "gemm" => {
+            op if op == "gemm" || op == "grouped_gemm" => {
                 entry.remove("op");
-                Ok(serde_json::from_value(entry.into()).map(|workload| Workload::Gemm(workload, Vec::new())))
+                Ok(serde_json::from_value(entry.into()).map(Workload::Gemm))
             }
             op if serde_json::from_value::<rows::Kind>(op.clone()).is_ok() => {
                 Ok(serde_json::from_value(entry.into()).map(Workload::Rows))

@@ -1,11 +1,11 @@
 //! Timing: graphs that rotate through input sets, replayed in turn, with a pause between, and their medians.
 
-use std::cell::RefCell;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use warploom::Graph;
+use warploom::ops::tuning::Stopwatch;
 use warploom::prelude::*;
 
 const MIN_LAUNCHES: usize = 10;
@@ -14,7 +14,6 @@ const MAX_SETS: usize = 1024;
 /// How long a measurement takes.
 #[derive(Clone, Copy)]
 struct Effort {
-    /// Sustained work meets the power limit, so the GPU rests before each replay.
     pause: Duration,
     rounds: usize,
     /// In a trial among a baseline's suggestions: the rounds, and how many go on.
@@ -32,21 +31,7 @@ pub struct Timer {
     effort: Effort,
     /// `None` on the simulator.
     l2_bytes: Option<usize>,
-    delay: Kernel<(InOut<f32>,)>,
-    delayed: RefCell<Tensor<f32>>,
-}
-
-/// Keeps one thread busy for some tens of microseconds. The GPU is then not idle, and the clock not yet running, while the
-/// host hands it a graph.
-#[kernel]
-fn delay(state: InOut<f32>) {
-    set_block([1]);
-    set_grid([1]);
-    let value = Var::new(state[0]);
-    for _ in 0..20_000 {
-        value = value.get().mul_add(0.5, 1.0);
-    }
-    state[0] = value;
+    stopwatch: Stopwatch,
 }
 
 /// Some launches of one kernel, ready to replay.
@@ -66,8 +51,7 @@ impl Timer {
     pub fn new(device: Device, is_quick: bool) -> Result<Self> {
         let (stream, l2_bytes) = (device.stream()?, device.context().map(|_| device.l2_bytes()));
         let effort = l2_bytes.map_or(SIMULATED, |_| if is_quick { QUICK } else { FULL });
-        let (delay, delayed) = (delay::compile(&device)?, RefCell::new(stream.zeros([1])?));
-        Ok(Self { device, stream, effort, l2_bytes, delay, delayed })
+        Ok(Self { stopwatch: Stopwatch::new(&device, &stream)?, device, stream, effort, l2_bytes })
     }
 
     /// Sets of tensors, whose inputs have so many bytes, enough to keep each other out of the cache.
@@ -84,33 +68,10 @@ impl Timer {
         Ok(Contestant { graph: Rc::new(graph), launches })
     }
 
-    /// The microseconds of one launch.
-    fn time(&self, Contestant { graph, launches }: &Contestant) -> Result<f64> {
-        let elapsed = if let Some(cuda) = self.stream.cuda() {
-            std::thread::sleep(self.effort.pause);
-            self.delay.launch(&self.stream, &mut *self.delayed.borrow_mut())?;
-            let start = cuda.record()?;
-            self.stream.replay(graph)?;
-            let end = cuda.record()?;
-            self.stream.synchronize()?;
-            end.elapsed_since(&start)?
-        } else {
-            let start = Instant::now();
-            self.stream.replay(graph)?;
-            self.stream.synchronize()?;
-            start.elapsed()
-        };
-        Ok(1e6 * elapsed.as_secs_f64() / *launches as f64)
-    }
-
     fn medians_of(&self, contestants: &[Contestant], rounds: usize) -> Result<Vec<f64>> {
-        let mut times = vec![Vec::new(); contestants.len()];
-        for _ in 0..rounds {
-            for (contestant, times) in contestants.iter().zip(&mut times) {
-                times.push(self.time(contestant)?);
-            }
-        }
-        Ok(times.iter_mut().map(|times| *times.select_nth_unstable_by(rounds / 2, f64::total_cmp).1).collect())
+        let graphs = Vec::from_iter(contestants.iter().map(|contestant| &*contestant.graph));
+        let times = self.stopwatch.medians(&graphs, rounds, self.effort.pause)?;
+        Ok(times.iter().zip(contestants).map(|(time, it)| 1e6 * time.as_secs_f64() / it.launches as f64).collect())
     }
 
     /// The median microseconds of one launch of each.

@@ -3,9 +3,10 @@
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use warploom::lang::ir::Type;
-use warploom::prelude::{Activation, Gemm, Half, Stream, Tensor, TensorView, bf16, f16};
+use warploom::prelude::*;
 
-use super::{Dtype, Fused, Fusion, Operands};
+use super::plans::{Ending, Operands, fused};
+use super::workload::Dtype;
 use crate::Report;
 use crate::device::{DeviceOptions, progress};
 use crate::files::{HostTensor, TensorPath};
@@ -66,12 +67,12 @@ impl<'a> Batch<'a> {
         Self { tensor, axes, matrix: [1, 0].map(|from_end| extent(matrix, from_end)) }
     }
 
-    fn upload<T: Half>(&self, stream: &Stream) -> warploom::Result<Tensor<T, 3>> {
+    fn upload<T: Float>(&self, stream: &Stream) -> warploom::Result<Tensor<T, 3>> {
         stream.upload(&self.tensor.to_vec(), [count(self.axes), self.matrix[0], self.matrix[1]])
     }
 
     /// Its matrix that goes with this one of the output's.
-    fn matrix_for<'t, T: Half>(
+    fn matrix_for<'t, T: Float>(
         &self,
         uploaded: &'t Tensor<T, 3>,
         output: &[usize],
@@ -118,13 +119,16 @@ impl Run {
         let inputs =
             Inputs { a, b, bias: optional(&self.bias, "--bias")?, residual: optional(&self.residual, "--residual")? };
         let (shape, k) = self.output_shape(&inputs)?;
+        let job = (device, &inputs, &shape[..], k);
         match (self.dtype, inputs.a.ty) {
-            (Some(Dtype::Bf16), _) | (None, Type::BF16) => self.compute::<bf16>(device, &inputs, &shape, k),
-            (Some(Dtype::F16), _) | (None, Type::F16) => self.compute::<f16>(device, &inputs, &shape, k),
-            (None, other) => bail!(
-                "--a {} holds {other}, and gemm takes bf16 or f16: convert with --dtype bf16 or --dtype f16",
-                self.a
-            ),
+            (Some(Dtype::Bf16), _) | (None, Type::BF16) => self.compute::<bf16>(job, |gemm| gemm),
+            (Some(Dtype::F16), _) | (None, Type::F16) => self.compute::<f16>(job, |gemm| gemm),
+            (Some(Dtype::F32), _) | (None, Type::F32) => self.compute::<f32>(job, |gemm| gemm),
+            (Some(Dtype::Tf32), _) => self.compute::<f32>(job, Gemm::tf32),
+            (Some(Dtype::F64), _) | (None, Type::F64) => self.compute::<f64>(job, |gemm| gemm),
+            (Some(Dtype::E4m3), _) | (None, Type::E4M3) => self.compute::<e4m3>(job, |gemm| gemm),
+            (Some(Dtype::E5m2), _) | (None, Type::E5M2) => self.compute::<e5m2>(job, |gemm| gemm),
+            _ => bail!("--dtype: `run` multiplies floats, and `bench` has i8 too"),
         }
     }
 
@@ -160,7 +164,11 @@ impl Run {
         Ok((shape, k))
     }
 
-    fn compute<T: Half>(&self, device: &DeviceOptions, inputs: &Inputs, shape: &[usize], k: usize) -> Result<Report> {
+    fn compute<T: Float + Factor<Sum: Float, Product: Float>>(
+        &self,
+        (device, inputs, shape, k): (&DeviceOptions, &Inputs, &[usize], usize),
+        adjust: fn(Gemm<T>) -> Gemm<T>,
+    ) -> Result<Report> {
         let device = device.open()?;
         let stream = &device.stream()?;
         let (axes, [m, n]) = (&shape[..shape.len() - 2], [extent(shape, 1), extent(shape, 0)]);
@@ -170,10 +178,10 @@ impl Run {
             ActivationName::GeluTanh => Activation::GeluTanh,
             ActivationName::Silu => Activation::Silu,
         });
-        let fusion = Fusion { bias: inputs.bias.is_some(), activation, residual: inputs.residual.is_some() };
-        let plan = Fused::new(
-            Gemm::<T>::new(n, k).transpose_a(self.transpose_a).transpose_b(self.transpose_b),
-            fusion,
+        let ending = Ending { bias: inputs.bias.is_some(), activation, residual: inputs.residual.is_some() };
+        let plan = fused(
+            adjust(Gemm::new(n, k).transpose_a(self.transpose_a).transpose_b(self.transpose_b)),
+            ending,
             &device,
         )?;
 
@@ -192,7 +200,12 @@ impl Run {
                 None => all_residuals.view().select(0, 0)?,
             };
             let (a, b) = (a.matrix_for(&all_a, axes, index)?, b.matrix_for(&all_b, axes, index)?);
-            plan.run(stream, Operands { a, b, bias: bias.view(), residual }, out.view_mut().select(0, index)?)?;
+            let b = b.broadcast([1, b.shape()[0], b.shape()[1]])?;
+            plan.run(
+                stream,
+                Operands { a, b, bias: bias.view(), residual, scales: None, sizes: None },
+                out.view_mut().select(0, index)?,
+            )?;
         }
         self.out.write(shape, &stream.download(&out)?)
     }

@@ -6,10 +6,10 @@ use std::str::FromStr;
 use warploom_runtime::lang::{Consumers, Dim, Distribution, Feature, Target};
 use warploom_runtime::{Error, Result, ensure};
 
-/// How a GEMM's kernel is cut. Any one gives the same bits as another of its tier, or is refused with the reason.
+/// How a GEMM's kernel is cut. Any one is right, or is refused with the reason.
 ///
-/// It prints as, and parses from, `128x256x64,stages=4,band=8,warpgroups=2,teams=1,cluster=2x1` for Hopper, or
-/// `128x128x64,stages=3,band=8,warps=2x2` for the portable tier.
+/// It prints as, and parses from, `128x256x64,stages=4,band=8` and then `,warpgroups=2,teams=1,cluster=2x1` for Hopper,
+/// `,warps=1x4,cluster=1x1` for its warps, or `,warps=2x2` for the portable tier. `,splits=4` and `,direct` may follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Config {
     /// The M, N and K of a block's tile.
@@ -20,12 +20,16 @@ pub struct Config {
     pub band: u32,
     /// The instructions, and what goes with them.
     pub tier: Tier,
+    /// The parts that K is split into, at most. If there are several, a second kernel adds their sums.
+    pub splits: u32,
+    /// Whether a portable kernel reads unaligned operands where they are, element by element, and not from a copy.
+    pub direct: bool,
 }
 
 /// A family of kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
-    /// `mma.sync` and `cp.async`, on sm_80 and later.
+    /// `cp.async`, and warps that each multiply by themselves, on sm_80 and later.
     Portable {
         /// The warps down and across a tile.
         warps: [u32; 2],
@@ -37,76 +41,125 @@ pub enum Tier {
         /// The blocks down and across that share their loads.
         cluster: [u32; 2],
     },
+    /// The same with warps that each multiply by themselves: for few rows, and for what `wgmma` cannot do.
+    HopperWarps {
+        /// The warps down and across a tile: a multiple of four in all.
+        warps: [u32; 2],
+        /// The blocks down and across that share their loads.
+        cluster: [u32; 2],
+    },
 }
 
 impl Config {
-    /// The rows and columns of one accumulator: a warp's, or a warpgroup's.
-    pub(super) fn accumulator(&self) -> [u32; 2] {
+    /// The accumulators down and across a tile.
+    pub(super) fn grid(&self) -> [u32; 2] {
         match self.tier {
-            Tier::Portable { warps } => [self.tile[0] / warps[0], self.tile[1] / warps[1]],
-            Tier::Hopper { consumers, .. } => [self.tile[0] / consumers.warpgroups, self.tile[1]],
+            Tier::Portable { warps } | Tier::HopperWarps { warps, .. } => warps,
+            Tier::Hopper { consumers, .. } => [consumers.warpgroups, 1],
         }
+    }
+
+    /// The rows and columns of one accumulator.
+    pub(super) fn accumulator(&self) -> [u32; 2] {
+        [0, 1].map(|dim| self.tile[dim] / self.grid()[dim])
+    }
+
+    pub(super) fn warps_per_accumulator(&self) -> u32 {
+        if matches!(self.tier, Tier::Hopper { .. }) { 4 } else { 1 }
+    }
+
+    /// The registers that a thread's sums take.
+    pub(super) fn sum_registers(&self, sum_bytes: usize) -> u32 {
+        self.accumulator().iter().product::<u32>() * sum_bytes as u32 / 128 / self.warps_per_accumulator()
+    }
+
+    pub(super) fn fragment(&self) -> Distribution {
+        match self.tier {
+            Tier::Hopper { .. } => Distribution::warpgroup_fragment(self.accumulator()),
+            _ => Distribution::warp_fragment(self.accumulator()),
+        }
+    }
+
+    /// The consumers and the cluster, if it is for Hopper.
+    pub fn specialized(&self) -> Option<(Consumers, [u32; 2])> {
+        match self.tier {
+            Tier::Portable { .. } => None,
+            Tier::Hopper { consumers, cluster } => Some((consumers, cluster)),
+            Tier::HopperWarps { warps: [down, across], cluster } => {
+                Some((Consumers { warpgroups: down * across / 4, teams: 1 }, cluster))
+            }
+        }
+    }
+
+    /// The rows that a cluster works on together.
+    pub(super) fn cluster_rows(&self) -> u32 {
+        self.tile[0] * self.specialized().map_or(1, |(_, cluster)| cluster[0])
+    }
+
+    /// The warps that multiply.
+    pub(super) fn warps(&self) -> u32 {
+        self.specialized()
+            .map_or(self.grid().iter().product(), |(consumers, _)| 4 * consumers.warpgroups * consumers.teams)
     }
 
     /// Which thread and register holds each sum of a block's tile, or why it is no configuration for the target.
     pub fn distribution(&self, target: Target) -> Result<Distribution> {
-        let accumulator = self.checked(target)?.accumulator();
-        Ok(match self.tier {
-            Tier::Portable { warps: [down, across] } => {
-                ensure!(down * across <= 32, "gemm", "{self}: a block has at most 32 warps");
-                Distribution::warp_fragment(accumulator).warps(Dim::Columns, across).warps(Dim::Rows, down)
-            }
-            Tier::Hopper { consumers, .. } => {
-                Distribution::warpgroup_fragment(accumulator).warps(Dim::Rows, consumers.warpgroups)
-            }
-        })
+        let [down, across] = self.checked(target)?.grid();
+        Ok(self.fragment().warps(Dim::Columns, across).warps(Dim::Rows, down))
     }
 
-    /// The shared memory of one stage.
-    pub(super) fn stage_bytes(&self) -> u32 {
-        2 * (self.tile[0] + self.tile[1]) * self.tile[2]
-    }
-
-    /// Refuses what no kernel could be traced from. Tracing finds the rest.
+    /// Refuses what is a kernel for no problem.
     pub(super) fn checked(self, target: Target) -> Result<Self> {
-        let (split, unit, others, most_sums) = match self.tier {
-            Tier::Portable { warps } => (warps, [16, 16], [1; 3], 128 * 32),
-            Tier::Hopper { consumers: Consumers { warpgroups, teams }, cluster } => {
-                ensure!(target.has(Feature::Wgmma), "gemm", "{self} needs sm_90a, and the target is {target}");
-                // What is left of a thread's registers must hold its addresses, and a piece of the epilogue.
-                let most_sums = if warpgroups.saturating_mul(teams) > 2 { 96 } else { 192 };
-                ([warpgroups, 1], [64, 16], [teams, cluster[0], cluster[1]], most_sums * 128)
-            }
+        let (teams, cluster) = match self.tier {
+            Tier::Portable { .. } => (1, [1; 2]),
+            Tier::Hopper { consumers, cluster } => (consumers.teams, cluster),
+            Tier::HopperWarps { cluster, .. } => (1, cluster),
         };
-        let is_sane = self.tile.iter().all(|side| (16..=512).contains(side))
-            && split.iter().chain(&others).all(|count| (1..=8).contains(count))
-            && (2..=32).contains(&self.stages);
-        ensure!(is_sane, "gemm", "{self}: a tile's sides are 16 to 512, stages 2 to 32, and other counts 1 to 8");
-        let units = [split[0] * unit[0], split[1] * unit[1], 16];
+        let ([down, across], is_portable) = (self.grid(), matches!(self.tier, Tier::Portable { .. }));
+        ensure!(is_portable || target.has(Feature::Wgmma), "gemm", "{self} needs sm_90a, and the target is {target}");
+        let is_sane = self.tile.iter().all(|side| (4..=512).contains(side))
+            && [down, across, teams, cluster[0], cluster[1]].iter().all(|count| (1..=16).contains(count))
+            && (2..=32).contains(&self.stages)
+            && self.splits > 0;
+        ensure!(
+            is_sane,
+            "gemm",
+            "{self}: a tile's sides are 4 to 512, stages 2 to 32, splits 1 or more, and other counts 1 to 16"
+        );
+        let units = [down * 16 * self.warps_per_accumulator(), across * 8];
         let divides = self.tile.iter().zip(units).all(|(side, unit)| side.is_multiple_of(unit));
         ensure!(divides, "gemm", "{self}: its tile must be a multiple of {units:?}");
-        let [rows, columns] = self.accumulator();
+        let is_whole = !matches!(self.tier, Tier::HopperWarps { .. }) || (down * across).is_multiple_of(4);
         ensure!(
-            rows * columns <= most_sums,
+            is_whole && self.warps() <= 16,
             "gemm",
-            "{self}: an accumulator of {rows}×{columns} does not fit in registers"
+            "{self}: up to 16 warps multiply, and on Hopper they come in fours"
         );
-        let (needs, has) = (self.stages * self.stage_bytes(), target.shared_bytes());
-        ensure!(needs <= has, "gemm", "{self}: its stages take {needs} bytes of shared memory, and {target} has {has}");
+        ensure!(is_portable || !self.direct, "gemm", "{self}: only a portable kernel can be direct");
+        ensure!(teams == 1 || self.splits == 1, "gemm", "{self}: teams cannot take turns at parts of K");
         Ok(self)
     }
 }
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { tile: [m, n, k], stages, band, tier } = self;
-        write!(f, "{m}x{n}x{k},stages={stages},band={band},")?;
+        let Self { tile: [m, n, k], stages, band, tier, splits, direct } = *self;
+        write!(f, "{m}x{n}x{k},stages={stages},band={band}")?;
         match tier {
-            Tier::Portable { warps: [down, across] } => write!(f, "warps={down}x{across}"),
-            Tier::Hopper { consumers: Consumers { warpgroups, teams }, cluster: [down, across] } => {
-                write!(f, "warpgroups={warpgroups},teams={teams},cluster={down}x{across}")
+            Tier::Hopper { consumers: Consumers { warpgroups, teams }, .. } => {
+                write!(f, ",warpgroups={warpgroups},teams={teams}")?
+            }
+            Tier::Portable { warps: [down, across] } | Tier::HopperWarps { warps: [down, across], .. } => {
+                write!(f, ",warps={down}x{across}")?
             }
         }
+        if let Tier::Hopper { cluster: [down, across], .. } | Tier::HopperWarps { cluster: [down, across], .. } = tier {
+            write!(f, ",cluster={down}x{across}")?;
+        }
+        if splits != 1 {
+            write!(f, ",splits={splits}")?;
+        }
+        f.write_str(if direct { ",direct" } else { "" })
     }
 }
 
@@ -119,16 +172,18 @@ impl FromStr for Config {
             .filter(|digits| !digits.is_empty())
             .map(|digits| digits.parse().ok())
             .collect();
-        let config = numbers.and_then(|numbers| {
+        let config = numbers.and_then(|mut numbers| {
+            let splits = if text.contains("splits") { numbers.pop()? } else { 1 };
             let (&[m, n, k, stages, band], rest) = numbers.split_first_chunk()?;
             let tier = match *rest {
                 [down, across] => Tier::Portable { warps: [down, across] },
-                [warpgroups, teams, down, across] => {
+                [warpgroups, teams, down, across] if text.contains("teams") => {
                     Tier::Hopper { consumers: Consumers { warpgroups, teams }, cluster: [down, across] }
                 }
+                [rows, columns, down, across] => Tier::HopperWarps { warps: [rows, columns], cluster: [down, across] },
                 _ => return None,
             };
-            Some(Self { tile: [m, n, k], stages, band, tier })
+            Some(Self { tile: [m, n, k], stages, band, tier, splits, direct: text.contains("direct") })
         });
         let forms =
             "`128x256x64,stages=4,band=8,warpgroups=2,teams=1,cluster=2x1` or `128x128x64,stages=3,band=8,warps=2x2`";

@@ -2,34 +2,69 @@
 //!
 //! The ready-made ones add the bias, then apply the activation, then add the residual, all in `f32`, and round once.
 
-use warploom_runtime::lang::{Element, Tile};
+use std::sync::Arc;
 
-use super::{Input, PerColumn, PerElement};
+use warploom_runtime::Result;
+use warploom_runtime::lang::{Distribution, Element, In, Out, Target, Tile, ir, set_grid, trace};
+
+use super::compose::Work;
+use super::totals::Subtotals;
+use super::{Input, PerColumn, PerElement, PerRow, Piece};
 use crate::Activation;
 
-/// A closure from a `Tile<f32>` and up to six [`Input`]s, the tuple `Arguments`, to a `Tile<O>`.
+/// What an epilogue takes first: a `Tile<S>` of sums, or if it is gated, `[Tile<S>; 2]`.
+///
+/// A gated one has an output of half as many columns as B. It gets the sums for a column from both halves of B.
+pub trait Sums<S> {
+    /// How many tiles it has.
+    const COUNT: u32;
+
+    /// From so many.
+    fn of(tiles: &[Tile<S>]) -> Self;
+}
+
+impl<S: Element> Sums<S> for Tile<S> {
+    const COUNT: u32 = 1;
+
+    fn of(tiles: &[Self]) -> Self {
+        tiles[0].clone()
+    }
+}
+
+impl<S: Element> Sums<S> for [Tile<S>; 2] {
+    const COUNT: u32 = 2;
+
+    fn of(tiles: &[Tile<S>]) -> Self {
+        [0, 1].map(|gate| tiles[gate].clone())
+    }
+}
+
+/// A closure from [`Sums`] of type `S` and up to six [`Input`]s, which are the tuple `Arguments`, to a `Tile<O>`.
 #[diagnostic::on_unimplemented(
-    message = "this is not an epilogue",
-    note = "write `|acc: Tile<f32>, bias: PerColumn<T>, …| …` with the type of each parameter, and give a `Tile`"
+    message = "this is not an epilogue for sums of `{S}`",
+    note = "write `|acc: Tile<{S}>, bias: PerColumn<T>, …| …` with the type of each parameter, and give a `Tile`"
 )]
-pub trait Epilogue<Arguments, O>: Send + Sync + 'static {
+pub trait Epilogue<Arguments, O, S = f32>: Send + Sync + 'static {
+    /// Its first parameter.
+    type Sums: Sums<S>;
     /// Its one input, or the tuple of them. `run` takes the same shape.
     type Inputs: Input<O>;
 
     /// Traces it.
-    fn apply(&self, acc: Tile<f32>, inputs: Self::Inputs) -> Tile<O>;
+    fn apply(&self, acc: Self::Sums, inputs: Self::Inputs) -> Tile<O>;
 }
 
 macro_rules! closures {
     ($($inputs:tt: $($input:ident)*;)*) => {$(
-        impl<O, $($input: Input<O>,)* Closure> Epilogue<($($input,)*), O> for Closure
+        impl<O, S, First: Sums<S>, $($input: Input<O>,)* Closure> Epilogue<(First, $($input,)*), O, S> for Closure
         where
-            Closure: Fn(Tile<f32>, $($input),*) -> Tile<O> + Send + Sync + 'static,
+            Closure: Fn(First, $($input),*) -> Tile<O> + Send + Sync + 'static,
         {
+            type Sums = First;
             type Inputs = $inputs;
 
             #[allow(non_snake_case)]
-            fn apply(&self, acc: Tile<f32>, $inputs: $inputs) -> Tile<O> {
+            fn apply(&self, acc: First, $inputs: $inputs) -> Tile<O> {
                 self(acc, $($input),*)
             }
         }
@@ -44,6 +79,84 @@ closures! {
     (A, B, C, D): A B C D;
     (A, B, C, D, E): A B C D E;
     (A, B, C, D, E, F): A B C D E F;
+}
+
+/// Any [`Epilogue`] of these sums, inputs and output. Cheap to clone.
+pub struct Fusion<S, I, O> {
+    gates: u32,
+    #[expect(clippy::type_complexity, reason = "it is written once")]
+    apply: Arc<dyn Fn(&[Tile<S>], I) -> Tile<O> + Send + Sync>,
+}
+
+/// What an epilogue takes for each element of the output.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Cost {
+    /// Of floating-point arithmetic.
+    pub(super) operations: f64,
+    /// Of inputs that no other element shares.
+    pub(super) bytes: f64,
+}
+
+impl<S: Element, O: Element> Fusion<S, (), O> {
+    /// The sums themselves, rounded.
+    pub fn plain() -> Self {
+        Self::new(|acc: Tile<S>| acc.cast())
+    }
+}
+
+impl<S: Element, I: Input<O>, O: Element> Fusion<S, I, O> {
+    /// That of a closure.
+    pub fn new<Arguments, E: Epilogue<Arguments, O, S, Inputs = I>>(epilogue: E) -> Self {
+        Self { gates: E::Sums::COUNT, apply: Arc::new(move |sums, inputs| epilogue.apply(Sums::of(sums), inputs)) }
+    }
+
+    /// How many sums go into each element: two if it is gated.
+    pub fn gates(&self) -> u32 {
+        self.gates
+    }
+
+    /// Traces it, for a tile of sums from each gate.
+    pub fn apply(&self, sums: &[Tile<S>], inputs: I) -> Tile<O> {
+        (self.apply)(sums, inputs)
+    }
+
+    /// Traces it alone, and counts.
+    pub(super) fn cost(&self, target: Target) -> Result<Cost> {
+        let fragment = Distribution::warp_fragment([16, 8]);
+        let names = ["sums", "inputs", "out", "subtotals"];
+        let program = trace(
+            "gemm_epilogue",
+            target,
+            &names,
+            |(sums, inputs, out, subtotals): (In<S, 2>, I::Parameter, Out<O, 2>, Subtotals)| {
+                set_grid([1]);
+                let (zero, origin) = (0.into(), [0.into(); 2]);
+                let piece = Piece::new(
+                    out,
+                    Work { batch: zero, part: zero, origin, end: None },
+                    origin,
+                    &fragment,
+                    Some(subtotals),
+                );
+                let sums =
+                    Vec::from_iter((0..self.gates).map(|gate| sums.window([0, 8 * gate], [16, 8]).load(&fragment)));
+                piece.window(piece.out()).store(&self.apply(&sums, I::fetch(&inputs, &piece)).broadcast(&fragment));
+                piece.check_outputs(I::OUTPUTS);
+            },
+        )?;
+        let is_arithmetic = |local: &&ir::Definition| local.ty.is_float() && local.expr.is_some();
+        let operations = program.ir().locals.iter().filter(is_arithmetic).count() as f64;
+        Ok(Cost {
+            operations: operations / f64::from(fragment.elements_per_thread()),
+            bytes: I::BYTES_PER_ELEMENT.into(),
+        })
+    }
+}
+
+impl<S, I, O> Clone for Fusion<S, I, O> {
+    fn clone(&self) -> Self {
+        Self { gates: self.gates, apply: self.apply.clone() }
+    }
 }
 
 /// `activation(acc)`.
@@ -66,4 +179,15 @@ pub fn bias_residual<T: Element>(
     activation: Activation,
 ) -> impl Fn(Tile<f32>, PerColumn<T>, PerElement<T>) -> Tile<T> + Send + Sync {
     move |acc, bias, residual| (activation.apply(acc + bias.load().cast()) + residual.load().cast()).cast()
+}
+
+/// `activation(gate) · up`, where the gate is the first half of B's columns. With SiLU it is SwiGLU.
+pub fn gated<T: Element>(activation: Activation) -> impl Fn([Tile<f32>; 2]) -> Tile<T> + Send + Sync {
+    move |[gate, up]| (activation.apply(gate) * up).cast()
+}
+
+/// The sums of quantised operands, times a scale for each row and one for each column. A scale for a whole tensor is one
+/// value, [broadcast](warploom_runtime::TensorView::broadcast).
+pub fn scaled<S: Element, T: Element>() -> impl Fn(Tile<S>, PerRow<f32>, PerColumn<f32>) -> Tile<T> + Send + Sync {
+    |acc, rows, columns| (acc.cast::<f32>() * rows.load() * columns.load()).cast()
 }

@@ -1,44 +1,86 @@
 //! What an epilogue can take beside the sums.
 
-use warploom_runtime::lang::{Distribution, Element, In, Parameter, ReadWrite, Scalar, Tile, Val, Window};
+use std::cell::Cell;
+use std::rc::Rc;
+
+use warploom_runtime::lang::{
+    Access, Distribution, Element, In, Out, Parameter, ReadWrite, Scalar, Tile, Val, View, Window,
+};
 use warploom_runtime::{Result, TensorInfo, ensure};
 
+use super::Piece;
+use super::totals::Conclusion;
+
+/// The output that an epilogue's inputs must suit.
+#[derive(Clone, Copy, Debug)]
+pub struct Extents {
+    /// Its batches or groups, its rows, and its columns.
+    pub shape: [u64; 3],
+    /// Whether its batches are groups, which share its rows.
+    pub is_grouped: bool,
+}
+
 /// An input of an epilogue whose output has type `O`: a scalar [`Val`], a [`PerRow`], a [`PerColumn`], a
-/// [`PerElement`], the output's [`Current`] value, or a tuple of them.
+/// [`PerElement`], the output's [`Current`] value, another [`Output`], [`Totals`](super::Totals), or a tuple of them.
+///
+/// All batches share a tensor, unless its type is given one more axis, as `PerColumn<T, 2>` is. That axis comes first.
 #[diagnostic::on_unimplemented(
     message = "an epilogue that gives a tile of `{O}` cannot take a `{Self}`",
-    note = "it takes `Val<T>`, `PerRow<T>`, `PerColumn<T>`, `PerElement<T>` and `Current<{O}>`"
+    note = "it takes `Val<T>`, `PerRow<T>`, `PerColumn<T>`, `PerElement<T>`, `Current<{O}>`, `Output<T>` and totals"
 )]
 pub trait Input<O>: Sized + 'static {
     /// The kernel's parameter for it, which decides what `run` takes.
-    type Parameter: Parameter;
+    type Parameter: Parameter + Clone;
 
     /// The bytes that it has for each column of the output.
     const BYTES_PER_COLUMN: u32 = 0;
     /// The bytes that it has for each element of the output.
     const BYTES_PER_ELEMENT: u32 = 0;
+    /// How many outputs and totals it has.
+    const OUTPUTS: u32 = 0;
+    /// How many totals of rows it has, and of columns.
+    const TOTALS: [u32; 2] = [0; 2];
 
-    /// Checks its tensors against an output of this shape, and says whether their rows are aligned to 16 bytes.
-    fn check<'a>(_tensors: &mut impl Iterator<Item = TensorInfo<'a>>, _shape: [u64; 2]) -> Result<bool> {
+    /// Checks its tensors, and says whether their rows are aligned to 16 bytes.
+    fn check<'a>(_tensors: &mut impl Iterator<Item = TensorInfo<'a>>, _extents: Extents) -> Result<bool> {
         Ok(true)
     }
 
-    /// Tells the compiler what [`Self::check`] has found.
-    fn declare(parameter: Self::Parameter, _shape: [Val<u32>; 2], _aligned: bool) -> Self::Parameter {
+    /// Tells the compiler what [`Self::check`] has found, for so many batches, rows and columns.
+    fn declare(parameter: Self::Parameter, _shape: [Val<u32>; 3], _aligned: bool) -> Self::Parameter {
         parameter
     }
 
-    /// Loads what lines up with a window of the output.
-    fn fetch(parameter: &Self::Parameter, out: &Window<O, ReadWrite>, distribution: &Distribution) -> Self;
+    /// Loads what lines up with a piece of the output.
+    fn fetch(parameter: &Self::Parameter, piece: &Piece<O>) -> Self;
+
+    /// Traces its part of the kernel that ends a run with totals.
+    fn conclude(_parameter: &Self::Parameter, _conclusion: &Conclusion) {}
 }
 
 macro_rules! tiles {
-    ($($(#[$doc:meta])+ $name:ident;)*) => {$(
+    ($($(#[$doc:meta])+ $name:ident $($rank:literal)?;)*) => {$(
         $(#[$doc])+
         #[derive(Clone, Debug)]
-        pub struct $name<T>(Tile<T>);
+        pub struct $name<T $(, const R: usize = $rank)?>(Tile<T>);
+    )*};
+}
 
-        impl<T: Element> $name<T> {
+tiles! {
+    /// One value for each row of the output. `run` takes a tensor of `[m]`.
+    PerRow 1;
+    /// One value for each column of the output, such as a bias. `run` takes a tensor of `[n]`. For a gated epilogue
+    /// that is half of B's columns.
+    PerColumn 1;
+    /// One value for each element of the output, such as a residual. `run` takes a tensor of `[m, n]`.
+    PerElement 2;
+    /// What the output holds before the run, for updating it in place. `run` takes `()`.
+    Current;
+}
+
+macro_rules! loads {
+    ($($name:ident $($rank:ident)?),*) => {$(
+        impl<T: Element $(, const $rank: usize)?> $name<T $(, $rank)?> {
             /// Its value for each element of the tile of sums.
             pub fn load(&self) -> Tile<T> {
                 self.0.clone()
@@ -47,92 +89,125 @@ macro_rules! tiles {
     )*};
 }
 
-tiles! {
-    /// One value for each row of the output. `run` takes a tensor of `[m]`.
-    PerRow;
-    /// One value for each column of the output, such as a bias. `run` takes a tensor of `[n]`.
-    PerColumn;
-    /// One value for each element of the output, such as a residual. `run` takes a tensor of `[m, n]`.
-    PerElement;
-    /// What the output holds before the run, for updating it in place. `run` takes `()`.
-    Current;
+loads!(PerRow R, PerColumn R, PerElement R, Current);
+
+/// One more output, such as the values before an activation. `run` takes a tensor of `[m, n]` to write.
+#[derive(Debug)]
+pub struct Output<T, const R: usize = 2> {
+    window: Window<T, ReadWrite>,
+    distribution: Distribution,
+    written: Rc<Cell<u32>>,
 }
 
-fn check<'a>(tensors: &mut impl Iterator<Item = TensorInfo<'a>>, kind: &str, shape: &[u64]) -> Result<bool> {
-    let tensor = tensors.next();
+impl<T: Element, const R: usize> Output<T, R> {
+    /// Writes its value for each element of the tile of sums.
+    pub fn store(self, tile: &Tile<T>) {
+        self.written.update(|count| count + 1);
+        self.window.store(&tile.broadcast(&self.distribution));
+    }
+}
+
+/// The shape of a tensor of `R` axes that has these of the output's, and perhaps its batches before them.
+fn wanted<X: Copy, const R: usize, const N: usize>(shape: [X; 3], axes: [usize; N]) -> [X; R] {
+    const { assert!(R == N || R == N + 1, "an epilogue's input has its own axes, and perhaps one for the batches") };
+    std::array::from_fn(|axis| shape[(axis + N).checked_sub(R).map_or(0, |own| axes[own])])
+}
+
+pub(super) fn check<'a, const R: usize, const N: usize>(
+    tensors: &mut impl Iterator<Item = TensorInfo<'a>>,
+    kind: &str,
+    extents: Extents,
+    axes: [usize; N],
+) -> Result<bool> {
+    let (tensor, shape) = (tensors.next(), wanted::<_, R, N>(extents.shape, axes));
     let given = tensor.map_or(&[][..], |tensor| tensor.shape);
-    ensure!(given == shape, "gemm", "the {kind} input has shape {given:?}, and the output needs {shape:?}");
+    ensure!(given == shape, "gemm", "the {kind} has shape {given:?}, and the output needs {shape:?}");
     Ok(tensor.is_some_and(|tensor| tensor.has_aligned_rows(16)))
 }
 
+pub(super) fn declare<T: Element, const R: usize, const N: usize, A: Access>(
+    tensor: View<T, R, A>,
+    shape: [Val<u32>; 3],
+    axes: [usize; N],
+    aligned: bool,
+) -> View<T, R, A> {
+    let tensor = tensor.with_shape(wanted::<_, R, N>(shape, axes));
+    if aligned { tensor.with_aligned_rows(16) } else { tensor }
+}
+
+/// The tensor for one batch.
+pub(super) fn of_batch<T: Element, const R: usize, const N: usize, A: Access>(
+    tensor: &View<T, R, A>,
+    batch: Val<u32>,
+) -> View<T, N, A> {
+    tensor.transform(|layout| if R > N { layout.freeze(0, batch) } else { layout })
+}
+
 /// A vector as a tile, which repeats it along `axis`.
-fn repeated<T: Element, O: Element>(
-    vector: &In<T>,
-    axis: usize,
-    out: &Window<O, ReadWrite>,
-    distribution: &Distribution,
-) -> Tile<T> {
-    let (mut origin, shape) = (out.origin(), out.shape());
+fn repeated<T: Element, O: Element, const R: usize>(vector: &In<T, R>, axis: usize, piece: &Piece<O>) -> Tile<T> {
+    let (mut origin, shape) = (piece.origin(), piece.distribution().shape());
     origin[axis] = 0.into();
-    vector.transform::<2>(|layout| layout.replicate(axis, shape[axis])).window(origin, shape).load(distribution)
+    let matrix =
+        of_batch::<T, R, 1, _>(vector, piece.batch()).transform::<2>(|layout| layout.replicate(axis, shape[axis]));
+    matrix.window(origin, shape).load(piece.distribution())
 }
 
 impl<T: Scalar, O> Input<O> for Val<T> {
     type Parameter = Self;
 
-    fn fetch(value: &Self, _: &Window<O, ReadWrite>, _: &Distribution) -> Self {
+    fn fetch(value: &Self, _: &Piece<O>) -> Self {
         *value
     }
 }
 
-impl<T: Element, O: Element> Input<O> for PerRow<T> {
-    type Parameter = In<T>;
+impl<T: Element, O: Element, const R: usize> Input<O> for PerRow<T, R> {
+    type Parameter = In<T, R>;
 
-    fn check<'a>(tensors: &mut impl Iterator<Item = TensorInfo<'a>>, [m, _]: [u64; 2]) -> Result<bool> {
+    fn check<'a>(tensors: &mut impl Iterator<Item = TensorInfo<'a>>, extents: Extents) -> Result<bool> {
         // A thread's rows are never neighbours, so alignment gains nothing.
-        check(tensors, "per-row", &[m]).map(|_| true)
+        check::<R, 1>(tensors, "per-row input", extents, [1]).map(|_| true)
     }
 
-    fn declare(vector: In<T>, [m, _]: [Val<u32>; 2], _: bool) -> In<T> {
-        vector.with_shape(m)
+    fn declare(vector: In<T, R>, shape: [Val<u32>; 3], _: bool) -> In<T, R> {
+        declare(vector, shape, [1], false)
     }
 
-    fn fetch(vector: &In<T>, out: &Window<O, ReadWrite>, distribution: &Distribution) -> Self {
-        Self(repeated(vector, 1, out, distribution))
+    fn fetch(vector: &In<T, R>, piece: &Piece<O>) -> Self {
+        Self(repeated(vector, 1, piece))
     }
 }
 
-impl<T: Element, O: Element> Input<O> for PerColumn<T> {
-    type Parameter = In<T>;
+impl<T: Element, O: Element, const R: usize> Input<O> for PerColumn<T, R> {
+    type Parameter = In<T, R>;
     const BYTES_PER_COLUMN: u32 = size_of::<T>() as u32;
 
-    fn check<'a>(tensors: &mut impl Iterator<Item = TensorInfo<'a>>, [_, n]: [u64; 2]) -> Result<bool> {
-        check(tensors, "per-column", &[n])
+    fn check<'a>(tensors: &mut impl Iterator<Item = TensorInfo<'a>>, extents: Extents) -> Result<bool> {
+        check::<R, 1>(tensors, "per-column input", extents, [2])
     }
 
-    fn declare(vector: In<T>, [_, n]: [Val<u32>; 2], aligned: bool) -> In<T> {
-        if aligned { vector.with_shape(n).with_aligned_rows(16) } else { vector.with_shape(n) }
+    fn declare(vector: In<T, R>, shape: [Val<u32>; 3], aligned: bool) -> In<T, R> {
+        declare(vector, shape, [2], aligned)
     }
 
-    fn fetch(vector: &In<T>, out: &Window<O, ReadWrite>, distribution: &Distribution) -> Self {
-        Self(repeated(vector, 0, out, distribution))
+    fn fetch(vector: &In<T, R>, piece: &Piece<O>) -> Self {
+        Self(repeated(vector, 0, piece))
     }
 }
 
-impl<T: Element, O: Element> Input<O> for PerElement<T> {
-    type Parameter = In<T, 2>;
+impl<T: Element, O: Element, const R: usize> Input<O> for PerElement<T, R> {
+    type Parameter = In<T, R>;
     const BYTES_PER_ELEMENT: u32 = size_of::<T>() as u32;
 
-    fn check<'a>(tensors: &mut impl Iterator<Item = TensorInfo<'a>>, shape: [u64; 2]) -> Result<bool> {
-        check(tensors, "per-element", &shape)
+    fn check<'a>(tensors: &mut impl Iterator<Item = TensorInfo<'a>>, extents: Extents) -> Result<bool> {
+        check::<R, 2>(tensors, "per-element input", extents, [1, 2])
     }
 
-    fn declare(matrix: In<T, 2>, shape: [Val<u32>; 2], aligned: bool) -> In<T, 2> {
-        if aligned { matrix.with_shape(shape).with_aligned_rows(16) } else { matrix.with_shape(shape) }
+    fn declare(matrix: In<T, R>, shape: [Val<u32>; 3], aligned: bool) -> In<T, R> {
+        declare(matrix, shape, [1, 2], aligned)
     }
 
-    fn fetch(matrix: &In<T, 2>, out: &Window<O, ReadWrite>, distribution: &Distribution) -> Self {
-        Self(matrix.window(out.origin(), out.shape()).load(distribution))
+    fn fetch(matrix: &In<T, R>, piece: &Piece<O>) -> Self {
+        Self(piece.window(&of_batch(matrix, piece.batch())).load(piece.distribution()))
     }
 }
 
@@ -140,8 +215,32 @@ impl<O: Element> Input<O> for Current<O> {
     type Parameter = ();
     const BYTES_PER_ELEMENT: u32 = size_of::<O>() as u32;
 
-    fn fetch((): &(), out: &Window<O, ReadWrite>, distribution: &Distribution) -> Self {
-        Self(out.load(distribution))
+    fn fetch((): &(), piece: &Piece<O>) -> Self {
+        Self(piece.window(piece.out()).load(piece.distribution()))
+    }
+}
+
+impl<T: Element, O: Element, const R: usize> Input<O> for Output<T, R> {
+    type Parameter = Out<T, R>;
+    const OUTPUTS: u32 = 1;
+
+    fn check<'a>(tensors: &mut impl Iterator<Item = TensorInfo<'a>>, extents: Extents) -> Result<bool> {
+        let batches = extents.shape[0];
+        ensure!(
+            R == 3 || batches <= 1 || extents.is_grouped,
+            "gemm",
+            "{batches} batches cannot share an output: take `Output<T, 3>`"
+        );
+        check::<R, 2>(tensors, "other output", extents, [1, 2])
+    }
+
+    fn declare(matrix: Out<T, R>, shape: [Val<u32>; 3], aligned: bool) -> Out<T, R> {
+        declare(matrix, shape, [1, 2], aligned)
+    }
+
+    fn fetch(matrix: &Out<T, R>, piece: &Piece<O>) -> Self {
+        let window = piece.window(&of_batch(matrix, piece.batch()));
+        Self { window, distribution: piece.distribution().clone(), written: piece.written.clone() }
     }
 }
 
@@ -152,17 +251,23 @@ macro_rules! tuples {
             type Parameter = ($($input::Parameter,)*);
             const BYTES_PER_COLUMN: u32 = 0 $(+ $input::BYTES_PER_COLUMN)*;
             const BYTES_PER_ELEMENT: u32 = 0 $(+ $input::BYTES_PER_ELEMENT)*;
+            const OUTPUTS: u32 = 0 $(+ $input::OUTPUTS)*;
+            const TOTALS: [u32; 2] = [0 $(+ $input::TOTALS[0])*, 0 $(+ $input::TOTALS[1])*];
 
-            fn check<'a>(tensors: &mut impl Iterator<Item = TensorInfo<'a>>, shape: [u64; 2]) -> Result<bool> {
-                Ok(true $(& $input::check(tensors, shape)?)*)
+            fn check<'a>(tensors: &mut impl Iterator<Item = TensorInfo<'a>>, extents: Extents) -> Result<bool> {
+                Ok(true $(& $input::check(tensors, extents)?)*)
             }
 
-            fn declare(parameters: Self::Parameter, shape: [Val<u32>; 2], aligned: bool) -> Self::Parameter {
+            fn declare(parameters: Self::Parameter, shape: [Val<u32>; 3], aligned: bool) -> Self::Parameter {
                 ($($input::declare(parameters.$index, shape, aligned),)*)
             }
 
-            fn fetch(parameters: &Self::Parameter, out: &Window<O, ReadWrite>, distribution: &Distribution) -> Self {
-                ($($input::fetch(&parameters.$index, out, distribution),)*)
+            fn fetch(parameters: &Self::Parameter, piece: &Piece<O>) -> Self {
+                ($($input::fetch(&parameters.$index, piece),)*)
+            }
+
+            fn conclude(parameters: &Self::Parameter, conclusion: &Conclusion) {
+                $($input::conclude(&parameters.$index, conclusion);)*
             }
         }
     )*};

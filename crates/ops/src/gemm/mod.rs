@@ -1,7 +1,8 @@
 //! Matrix multiplication with a fused epilogue: `out = epilogue(A · B, inputs…)`.
 //!
-//! A is M by K and B is K by N, in `bf16` or `f16`. N and K belong to the plan, and M is free at each run. Products are
-//! summed in `f32`, in an order that depends on nothing but K, and the epilogue sees those sums before any rounding.
+//! A is M by K and B is K by N, in any float type or `i8`. N and K belong to the plan, and M and the number of batches
+//! are free at each run. Products are summed in `f32` or wider, in a fixed order, and the epilogue sees those sums before
+//! any rounding. [`compose`] has the parts for GEMMs of your own.
 //!
 //! ```
 //! use warploom_ops::gemm::{Gemm, PerColumn};
@@ -24,20 +25,35 @@
 //! # Ok::<(), warploom_runtime::Error>(())
 //! ```
 
+mod choice;
+pub mod compose;
 mod config;
+mod contraction;
 pub mod epilogue;
-mod heuristic;
-mod hopper;
+mod format;
+mod grouped;
 mod input;
-mod output;
+mod kernels;
+mod launch;
+mod matrices;
 mod pack;
+mod piece;
 mod plan;
-mod portable;
 mod problem;
+mod quantized;
 pub mod reference;
+mod totals;
+mod tune;
 
 pub use config::{Config, Tier};
-pub use epilogue::Epilogue;
-pub use input::{Current, Input, PerColumn, PerElement, PerRow};
+pub use contraction::Contraction;
+pub use epilogue::{Epilogue, Fusion, Sums};
+pub use format::{BlockScaled, Format, Plain, Weights};
+pub use grouped::GroupedPlan;
+pub use input::{Current, Extents, Input, Output, PerColumn, PerElement, PerRow};
+pub use matrices::{Matrices, MatricesMut};
+pub use piece::Piece;
 pub use plan::Plan;
 pub use problem::Gemm;
+pub use quantized::{Quantized, Quantum};
+pub use totals::{ColumnMaxima, ColumnSums, Conclusion, RowMaxima, RowSums, Totals};

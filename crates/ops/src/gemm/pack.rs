@@ -1,35 +1,48 @@
 //! Packing: the kernels read operands in vectors of 16 bytes, so one that is not laid out for that is copied first.
 
-use warploom_runtime::TensorView;
-use warploom_runtime::lang::{Distribution, Half, In, Out, Schedule, Tiling, block_size, kernel, overlap_launch};
+use warploom_runtime::lang::{
+    Distribution, Element, In, MAX_EXTENT, Out, block_index, block_size, kernel, overlap_launch, require, set_grid,
+};
 
-/// The elements of a vector.
-pub(super) const VECTOR: usize = 8;
+use super::Matrices;
+
 const TILE: [u32; 2] = [64, 64];
-/// The longest stride that TMA takes, in elements.
-const MAX_STRIDE: usize = (1 << 39) - VECTOR;
+/// The longest stride that TMA takes, in bytes.
+const MAX_STRIDE: usize = (1 << 40) - 16;
 
-/// The shape of the copy of a matrix: its own, padded to whole vectors and to at least one row.
-pub(super) fn padded([rows, columns]: [usize; 2]) -> [usize; 2] {
-    [rows.max(1), columns.max(1).next_multiple_of(VECTOR)]
+/// The shape of the copy that an operand needs, if it does: its own, padded to whole vectors and to at least one row.
+pub(super) fn copy_shape<T: Element>(operand: Matrices<T>) -> Option<[usize; 3]> {
+    let (operand, size) = (operand.distinct(), size_of::<T>());
+    let ([batches, rows, columns], [apart, stride, _]) = (operand.shape, operand.strides);
+    let rows_suit = rows == 1 || (columns..=MAX_STRIDE / size).contains(&stride);
+    let suits = rows > 0
+        && columns > 0
+        && operand.has_aligned_rows()
+        && rows_suit
+        && (batches == 1 || apart <= MAX_STRIDE / size);
+    (!suits).then(|| [batches, rows.max(1), columns.max(1).next_multiple_of(16 / size)])
 }
 
-/// The shape of the copy that a matrix needs, if it does.
-pub(super) fn copy_shape<T: Half>(matrix: TensorView<T, 2>) -> Option<[usize; 2]> {
-    let (shape @ [rows, columns], [stride, step]) = (matrix.shape(), matrix.strides());
-    let rows_suit = rows == 1 || stride.is_multiple_of(VECTOR) && (columns..=MAX_STRIDE).contains(&stride);
-    let suits = padded(shape) == shape && step == 1 && rows_suit && matrix.address().is_multiple_of(16);
-    (!suits).then(|| padded(shape))
-}
-
-/// Copies a matrix of any strides into a larger one, and fills the rest of that with zeros.
+/// Copies matrices of any strides into larger ones, and fills the rest of those with zeros.
 #[kernel]
-pub(super) fn gemm_pack<T: Half>(from: In<T, 2>, to: Out<T, 2>) {
-    let to = to.with_aligned_rows(16);
-    let distribution = Distribution::coalesced(TILE, block_size(), VECTOR as u32);
+pub(super) fn gemm_pack<T: Element>(from: In<T, 3>, to: Out<T, 3>) {
+    let [batches, rows, columns] = to.shape();
+    let (from, to) = (from.with_extent(0, batches), to.with_aligned_rows(16));
+    let [down, across] = [rows.div_ceil(TILE[0]).max(1), columns.div_ceil(TILE[1]).max(1)];
+    let blocks = batches.cast::<u64>() * down.cast::<u64>() * across.cast::<u64>();
+    require(
+        blocks <= u64::from(MAX_EXTENT),
+        "{} matrices of {} by {} are too many to copy",
+        &[&batches, &rows, &columns],
+    );
+    set_grid([blocks.cast::<u32>()]);
+    let distribution = Distribution::coalesced(TILE, block_size(), 16 / size_of::<T>() as u32);
     // SAFETY: no thread has touched global memory yet.
     unsafe { overlap_launch() };
-    for origin in Schedule::new(to.shape(), Tiling { tile: TILE, cluster: [1, 1], band: 1, persistent: false }) {
-        to.window(origin, TILE).store(&from.window(origin, TILE).load(&distribution));
+    let (batch, origin) =
+        (block_index() / across / down, [block_index() / across % down * TILE[0], block_index() % across * TILE[1]]);
+    if batch < batches {
+        let from = from.transform::<2>(|layout| layout.freeze(0, batch)).window(origin, TILE);
+        to.transform::<2>(|layout| layout.freeze(0, batch)).window(origin, TILE).store(&from.load(&distribution));
     }
 }

@@ -1,47 +1,43 @@
 //! The description of a GEMM, and its rules.
 
 use std::fmt;
-use std::marker::PhantomData;
 use std::sync::Arc;
 
-use warploom_runtime::lang::{Element, Feature, Half, In, MAX_EXTENT, Order, Out, Program, Target, Tile};
+use warploom_runtime::lang::{Element, Factor, Feature, Half, Order, Tile};
 use warploom_runtime::{Device, Result, ensure};
 
-use super::hopper::gemm_hopper;
-use super::output::EpilogueCost;
-use super::pack::VECTOR;
-use super::portable::gemm_portable;
-use super::{Config, Epilogue, Input, Plan, Tier, heuristic};
+use super::compose::Arithmetic;
+use super::{BlockScaled, Config, Epilogue, Format, Fusion, GroupedPlan, Input, Plain, Plan, Quantized, Quantum};
 
-/// What a GEMM's kernel takes: A as M by K, B as K by N, the epilogue's inputs, and the output.
-pub(super) type Parameters<T, I, O> = (In<T, 2>, In<T, 2>, <I as Input<O>>::Parameter, Out<O, 2>);
+/// The largest size of an axis: one that whole tiles keep within the language's limit.
+pub(super) const MAX_SIZE: usize = (1 << 31) - (1 << 16);
 
-/// The largest size of an axis: one that padding keeps within the language's limit.
-pub(super) const MAX_SIZE: usize = MAX_EXTENT as usize / VECTOR * VECTOR;
-
-/// A GEMM of `T` matrices whose epilogue takes the inputs `I` and gives `O`. [`build`](Self::build) makes it a [`Plan`].
+/// A GEMM of `T` matrices in the format `F`, whose epilogue takes the inputs `I` and gives `O`. [`build`](Self::build)
+/// makes it a [`Plan`].
 #[must_use]
-pub struct Gemm<T, I = (), O = T> {
-    pub(super) n: usize,
-    pub(super) k: usize,
-    /// How A, as M by K, and B, as K by N, lie in memory.
-    pub(super) orders: [Order; 2],
-    pub(super) config: Option<Config>,
-    pub(super) epilogue: Arc<dyn Fn(Tile<f32>, I) -> Tile<O> + Send + Sync>,
-    element: PhantomData<T>,
+pub struct Gemm<T: Factor, I = (), O = <T as Factor>::Product, F = Plain<T>> {
+    pub(super) problem: Problem,
+    pub(super) format: F,
+    pub(super) fusion: Fusion<T::Sum, I, O>,
 }
 
-impl<T: Half> Gemm<T> {
-    /// `a[m, k] · b[k, n]`, rounded to `T`.
+/// All of a GEMM but its types.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Problem {
+    pub(super) n: usize,
+    pub(super) k: usize,
+    /// Whether A is given as K by M, and B as N by K.
+    pub(super) transposed: [bool; 2],
+    pub(super) config: Option<Config>,
+    pub(super) may_split: bool,
+    pub(super) is_grouped: bool,
+}
+
+impl<T: Factor> Gemm<T> {
+    /// `a[m, k] · b[k, n]`, rounded to `T`: or to `bf16` from 8-bit floats, and as `i32` from `i8`.
     pub fn new(n: usize, k: usize) -> Self {
-        Self {
-            n,
-            k,
-            orders: [Order::RowMajor; 2],
-            config: None,
-            epilogue: Arc::new(|acc, ()| acc.cast()),
-            element: PhantomData,
-        }
+        let problem = Problem { n, k, transposed: [false; 2], config: None, may_split: true, is_grouped: false };
+        Self { problem, format: Plain { tf32: false, changes: [None, None] }, fusion: Fusion::plain() }
     }
 
     /// A linear layer: `x[m, k] · w[n, k]ᵀ`.
@@ -50,91 +46,128 @@ impl<T: Half> Gemm<T> {
     }
 }
 
-impl<T: Half, I: Input<O>, O: Element> Gemm<T, I, O> {
-    /// Whether A is given as `[k, m]`.
-    pub fn transpose_a(mut self, transposed: bool) -> Self {
-        self.orders[0] = if transposed { Order::ColumnMajor } else { Order::RowMajor };
+impl<T: Half> Gemm<T> {
+    /// A linear layer whose weights are `i8`s of `[n, k]`, with a scale for each `group` along K. See [`Quantized`].
+    pub fn linear_int8(n: usize, k: usize, group: usize) -> Gemm<T, (), T, Quantized<i8>> {
+        Self::quantized(n, k, group)
+    }
+
+    /// Likewise for weights of 4 bits, two in each `u8` of `[n, ⌈k / 2⌉]`.
+    pub fn linear_int4(n: usize, k: usize, group: usize) -> Gemm<T, (), T, Quantized<u8>> {
+        Self::quantized(n, k, group)
+    }
+
+    fn quantized<Q: Quantum>(n: usize, k: usize, group: usize) -> Gemm<T, (), T, Quantized<Q>> {
+        Gemm { problem: Self::linear(n, k).problem, format: Quantized::new(group, k), fusion: Fusion::plain() }
+    }
+}
+
+impl<T: Factor<Sum = f32>> Gemm<T> {
+    /// A linear layer of 8-bit floats with a scale for each block. See [`BlockScaled`].
+    pub fn linear_block_scaled(n: usize, k: usize) -> Gemm<T, (), T::Product, BlockScaled> {
+        Gemm { problem: Self::linear(n, k).problem, format: BlockScaled, fusion: Fusion::plain() }
+    }
+}
+
+impl<I, O> Gemm<f32, I, O> {
+    /// Cuts the operands to TF32's 11 bits, which tensor cores multiply several times as fast.
+    pub fn tf32(mut self) -> Self {
+        self.format.tf32 = true;
+        self
+    }
+}
+
+impl<T: Factor, I, O> Gemm<T, I, O> {
+    /// Traces a closure on the elements of A into the main loop.
+    pub fn map_a(mut self, change: impl Fn(Tile<T>) -> Tile<T> + Send + Sync + 'static) -> Self {
+        self.format.changes[0] = Some(Arc::new(change));
+        self
+    }
+
+    /// Likewise for B. `wgmma` cannot take B from registers, so on Hopper a large product runs at about half the speed.
+    pub fn map_b(mut self, change: impl Fn(Tile<T>) -> Tile<T> + Send + Sync + 'static) -> Self {
+        self.format.changes[1] = Some(Arc::new(change));
         self
     }
 
     /// Whether B is given as `[n, k]`.
     pub fn transpose_b(mut self, transposed: bool) -> Self {
-        self.orders[1] = if transposed { Order::ColumnMajor } else { Order::RowMajor };
+        self.problem.transposed[1] = transposed;
+        self
+    }
+}
+
+impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Gemm<T, I, O, F> {
+    /// Whether A is given as `[k, m]`.
+    pub fn transpose_a(mut self, transposed: bool) -> Self {
+        self.problem.transposed[0] = transposed;
         self
     }
 
-    /// Traces a closure into the kernel. It takes a tile of sums and up to six [`Input`]s, and gives that tile of the
-    /// output, in any type. [`epilogue`](super::epilogue) has the usual ones ready.
+    /// Traces a closure into the kernel. It takes the [`Sums`](super::Sums) and up to six [`Input`]s, and gives that
+    /// tile of the output, in any type. [`epilogue`](super::epilogue) has the usual ones ready.
     pub fn epilogue<J: Input<P>, P: Element, Arguments>(
         self,
-        epilogue: impl Epilogue<Arguments, P, Inputs = J>,
-    ) -> Gemm<T, J, P> {
-        let Self { n, k, orders, config, element, .. } = self;
-        Gemm { n, k, orders, config, element, epilogue: Arc::new(move |acc, inputs| epilogue.apply(acc, inputs)) }
+        epilogue: impl Epilogue<Arguments, P, T::Sum, Inputs = J>,
+    ) -> Gemm<T, J, P, F> {
+        Gemm { problem: self.problem, format: self.format, fusion: Fusion::new(epilogue) }
     }
 
-    /// Uses one configuration for every M, in place of the model's choices.
-    pub fn config(self, config: Config) -> Self {
-        Self { config: Some(config), ..self }
+    /// Never splits K. A row of the output then has the same bits whatever other rows are run with it, and a problem
+    /// with few tiles and a long K is slower.
+    pub fn batch_invariant(mut self) -> Self {
+        self.problem.may_split = false;
+        self
+    }
+
+    /// Uses one configuration for every M, in place of the model's choices and the tuner's.
+    pub fn config(mut self, config: Config) -> Self {
+        self.problem.config = Some(config);
+        self
     }
 
     /// A plan for a device. Kernels are compiled when first needed, or by [`Plan::warm`].
-    pub fn build(self, device: &Device) -> Result<Plan<T, I, O>> {
-        let (Self { n, k, .. }, target) = (&self, device.target());
-        ensure!(*n.max(k) <= MAX_SIZE, "gemm", "N is {n} and K is {k}, and the limit is {MAX_SIZE}");
+    pub fn build(self, device: &Device) -> Result<Plan<T, I, O, F>> {
+        let (Problem { n, k, .. }, target, gates) = (self.problem, device.target(), self.fusion.gates());
+        ensure!(n.max(k) <= MAX_SIZE, "gemm", "N is {n} and K is {k}, and the limit is {MAX_SIZE}");
         ensure!(target.has(Feature::Mma), "gemm", "it needs sm_80 or later, and the target is {target}");
-        let configs = match self.config {
-            Some(config) => vec![config.checked(target)?],
-            None => heuristic::candidates(target, *n),
-        };
-        let cost = EpilogueCost::of(&self, target)?;
-        Ok(Plan::new(self, device, configs, cost))
+        ensure!(n.is_multiple_of(gates as usize), "gemm", "a gated epilogue halves N, which is {n}");
+        self.format.check(n, k, gates)?;
+        Plan::new(self, device)
     }
 
-    /// The kernel of one configuration: for an output and inputs whose rows are `aligned` to 16 bytes, or for any.
-    pub(super) fn trace(&self, target: Target, config: Config, aligned: bool) -> Result<Program<Parameters<T, I, O>>> {
-        Ok(match config.tier {
-            Tier::Hopper { consumers, cluster } => {
-                gemm_hopper::trace(target, self, config, consumers, cluster, aligned)?
-            }
-            Tier::Portable { warps } => gemm_portable::trace(target, self, config, warps, aligned)?,
-        })
+    /// A plan for groups of rows, each with a B of its own.
+    pub fn build_grouped(mut self, device: &Device) -> Result<GroupedPlan<T, I, O, F>> {
+        (self.problem.is_grouped, self.problem.may_split) = (true, false);
+        self.build(device).map(GroupedPlan)
     }
 
-    /// A and B as a kernel takes them: aligned, and perhaps padded with zeros to be so.
-    pub(super) fn operands(&self, a: In<T, 2>, b: In<T, 2>) -> [In<T, 2>; 2] {
-        let operand = |mut view: In<T, 2>, order, sizes: [Option<usize>; 2]| {
-            // A size that never needs padding can be a constant, and then most guards go.
-            for (axis, size) in sizes.into_iter().enumerate() {
-                if let Some(size @ 1..) = size.filter(|size| size.is_multiple_of(VECTOR)) {
-                    view = view.with_extent(axis, size as u32);
-                }
-            }
-            if order == Order::RowMajor { view.with_aligned_rows(16) } else { view.t().with_aligned_rows(16).t() }
-        };
-        [operand(a, self.orders[0], [None, Some(self.k)]), operand(b, self.orders[1], [Some(self.k), Some(self.n)])]
+    /// The columns of the output.
+    pub(super) fn columns(&self) -> usize {
+        self.problem.n / self.fusion.gates() as usize
     }
 
-    /// How many tiles of this depth cover K. Even a K of zero takes one, of zeros.
-    pub(super) fn steps(&self, depth: u32) -> u32 {
-        (self.k as u32).div_ceil(depth).max(1)
+    pub(super) fn arithmetic(&self) -> Arithmetic {
+        // The second half of a gated B must start on a vector, which it always does if K is contiguous.
+        let is_ragged = self.fusion.gates() > 1 && !(self.columns() * size_of::<F::B>()).is_multiple_of(16);
+        let [a, b] = self.problem.transposed;
+        self.format.arithmetic(
+            [a, b || is_ragged].map(|transposed| if transposed { Order::ColumnMajor } else { Order::RowMajor }),
+        )
     }
 }
 
-impl<T, I, O> Clone for Gemm<T, I, O> {
+impl<T: Factor, I, O, F: Clone> Clone for Gemm<T, I, O, F> {
     fn clone(&self) -> Self {
-        Self { epilogue: self.epilogue.clone(), ..*self }
+        Self { problem: self.problem, format: self.format.clone(), fusion: self.fusion.clone() }
     }
 }
 
-impl<T, I, O> fmt::Debug for Gemm<T, I, O> {
+impl<T: Factor, I, O, F: Format<T>> fmt::Debug for Gemm<T, I, O, F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { n, k, orders, config, .. } = self;
         f.debug_struct("Gemm")
-            .field("n", n)
-            .field("k", k)
-            .field("orders", orders)
-            .field("config", config)
+            .field("format", &self.format.name())
+            .field("problem", &self.problem)
             .finish_non_exhaustive()
     }
 }

@@ -1,6 +1,7 @@
 //! A GEMM in plain `f64`, one element at a time, for checking.
 
 use warploom_runtime::lang::Element;
+use warploom_runtime::lang::ir::Type;
 
 use crate::Activation;
 use crate::check::Expected;
@@ -44,12 +45,31 @@ pub struct Reference<'a, T> {
     pub activation: Activation,
     /// M by N.
     pub residual: Option<Matrix<'a, T>>,
+    /// See [`error_per_term`].
+    pub error_per_term: f64,
+}
+
+/// How far a GEMM of this type may be from the exact sum of `k` products, as a share of the sum of their magnitudes.
+pub fn error_per_term(factor: Type, k: usize, tf32: bool) -> f64 {
+    // Tensor cores truncate once for each 16 products. The rest covers the epilogue.
+    let roundings = k.div_ceil(16) as f64 + 32.0;
+    let single = roundings * f64::from(f32::EPSILON);
+    match factor {
+        Type::I8 => 0.0,
+        Type::F64 => roundings * f64::EPSILON,
+        // Each factor loses less than 2⁻¹⁰ of itself.
+        Type::F32 if tf32 => single + 2f64.powi(-9),
+        // A short sum keeps 14 bits, through four instructions.
+        Type::E4M3 | Type::E5M2 => single + 2f64.powi(-10),
+        _ => single,
+    }
 }
 
 impl<'a, T: Element> Reference<'a, T> {
     /// The product alone.
     pub fn product(a: Matrix<'a, T>, b: Matrix<'a, T>, k: usize) -> Self {
-        Self { a, b, k, bias: None, activation: Activation::Identity, residual: None }
+        let error_per_term = error_per_term(T::TYPE, k, false);
+        Self { a, b, k, bias: None, activation: Activation::Identity, residual: None, error_per_term }
     }
 
     /// What one element of the output should be.
@@ -58,11 +78,18 @@ impl<'a, T: Element> Reference<'a, T> {
         let terms = products.chain(self.bias.map(|bias| bias[column].widen()));
         let (sum, magnitude) = terms.fold((0.0, 0.0), |(sum, magnitude), term| (sum + term, magnitude + term.abs()));
         let residual = self.residual.map_or(0.0, |residual| residual.at(row, column));
-        // Tensor cores truncate once for each 16 products. The rest covers the epilogue.
-        let roundings = self.k.div_ceil(16) as f64 + 32.0;
         Expected {
             value: self.activation.reference(sum) + residual,
-            slack: roundings * f64::from(f32::EPSILON) * (magnitude + residual.abs()),
+            slack: self.error_per_term * (magnitude + residual.abs()),
         }
+    }
+}
+
+impl Expected {
+    /// `activation(self) · up`.
+    pub fn gating(self, activation: Activation, up: Self) -> Self {
+        // No activation's slope is above 1.2.
+        let (gate, slack) = (activation.reference(self.value), 1.2 * self.slack);
+        Self { value: gate * up.value, slack: slack * (up.value.abs() + up.slack) + gate.abs() * up.slack }
     }
 }

@@ -90,8 +90,22 @@ impl Case {
     }
 }
 
+/// One of each kind that the target has.
 fn configs(device: &Device) -> Vec<Config> {
-    Gemm::<bf16>::new(8, 8).build(device).unwrap().configs().collect()
+    let hopper = [
+        "128x256x64,stages=4,band=8,warpgroups=2,teams=1,cluster=2x1",
+        "128x192x64,stages=5,band=1,warpgroups=1,teams=2,cluster=2x1",
+        "128x128x64,stages=6,band=1,warpgroups=2,teams=1,cluster=1x2",
+        "64x64x64,stages=12,band=1,warpgroups=1,teams=1,cluster=1x1",
+        "16x64x128,stages=4,band=1,warps=1x4,cluster=1x1",
+    ];
+    let portable = [
+        "128x128x32,stages=4,band=8,warps=2x2",
+        "64x64x64,stages=4,band=1,warps=2x2",
+        "16x32x64,stages=2,band=1,warps=1x4,direct",
+    ];
+    let texts = if device.target() == Target::SM_90A { &hopper[..] } else { &portable };
+    texts.iter().map(|text| text.parse().unwrap()).collect()
 }
 
 fn either_operand_may_be_transposed(device: &Device) -> Outcome {
@@ -330,10 +344,11 @@ fn a_warmed_plan_compiles_nothing_and_can_be_captured(device: &Device) -> Outcom
 fn the_caller_may_own_the_workspace(device: &Device) -> Outcome {
     let (stream, rng, [m, n, k]) = (&device.stream()?, &mut Rng::with_seed(6), [10, 9, 11]);
     let [a, b] = [[m, k], [k, n]].map(|shape| Matrix::<f16>::random(stream, shape, Lie::Dense, rng));
-    let (plan, mut out) = (Gemm::new(n, k).build(device)?, Matrix::poisoned(stream, [m, n], Lie::Dense));
-    let mut workspace = stream.alloc([plan.workspace_len(a.view(), b.view())])?;
+    let (plan, mut out) =
+        (Gemm::new(n, k).config(configs(device)[0]).build(device)?, Matrix::poisoned(stream, [m, n], Lie::Dense));
+    let mut workspace = stream.alloc([plan.workspace_len(a.view(), b.view())?])?;
     let short = plan.run_in(workspace.view_mut().slice(0, 8..)?, stream, a.view(), b.view(), (), out.view_mut());
-    assert_eq!(short.unwrap_err().to_string(), "gemm: the workspace has 328 elements, and these operands need 336");
+    assert_eq!(short.unwrap_err().to_string(), "gemm: the workspace has 760 bytes, and this run needs 768");
     plan.run_in(&mut workspace, stream, a.view(), b.view(), (), out.view_mut())?;
     let reference = Reference::product(a.host(false), b.host(false), k);
     compare(out.download(stream).into_iter().map(|(at, got)| (at, got, reference.at(at[0], at[1]))))?;

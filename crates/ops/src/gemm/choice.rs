@@ -1,0 +1,201 @@
+//! Which configuration a plan uses for a run: the one that it was given, the tuned one, or the best on its menu.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use warploom_runtime::{Device, Result, ensure};
+
+use super::Config;
+use super::compose::{Model, Size};
+use super::problem::Problem;
+use crate::tuning::TuningFile;
+
+/// The configurations on a menu. With the kernels that pack, add parts and conclude totals, a plan has at most twelve.
+const MENU: usize = 8;
+/// One more kernel must save this share of a run's time, summed over the sampled row counts.
+const WORTHWHILE: f64 = 0.02;
+/// All row counts from this one on get the same configuration.
+pub(super) const MANY_ROWS: usize = 1 << 18;
+/// How many configurations the tuner tries.
+const CANDIDATES: usize = 24;
+
+/// What a choice depends on.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Situation {
+    pub(super) batches: usize,
+    pub(super) rows: usize,
+    /// Whether the output and the epilogue's inputs have aligned rows.
+    pub(super) aligned: bool,
+    /// The bytes that must be packed for each row of A, and for each batch of B.
+    pub(super) unaligned_bytes: [usize; 2],
+    /// Whether a direct kernel can read the operands.
+    pub(super) may_be_direct: bool,
+}
+
+/// The row count that stands for all near it.
+pub(super) fn bucket(rows: usize) -> usize {
+    rows.clamp(1, MANY_ROWS).next_multiple_of(if rows <= 256 { 8 } else { 64 })
+}
+
+#[derive(Debug)]
+pub(super) struct Choices {
+    model: Model,
+    problem: Problem,
+    /// What the tuning file's problems start with.
+    name: String,
+    tuned: BTreeMap<String, Config>,
+    /// For an output that is not aligned, and for one that is. A configuration that splits K does so as far as a run allows.
+    menus: [OnceLock<Vec<Config>>; 2],
+}
+
+impl Choices {
+    pub(super) fn new(device: &Device, model: Model, problem: Problem, types: &str) -> Result<Self> {
+        let (Problem { n, k, transposed, is_grouped, .. }, kind) = (problem, ["gemm", "grouped-gemm"]);
+        let layout = String::from_iter(transposed.map(|transposed| if transposed { 't' } else { 'n' }));
+        let name = format!("{} {types} {layout} n={n} k={k} {} ", kind[usize::from(is_grouped)], model.epilogue_name());
+        let check = |config: Config| {
+            ensure!(problem.may_split || config.splits == 1, "gemm", "{config}: this plan never splits K");
+            model.check(config)
+        };
+        let tuned = match problem.config {
+            Some(config) => check(config).map(|_| BTreeMap::new())?,
+            None => TuningFile::default().configs(device, &name, |text| check(text.parse()?)),
+        };
+        Ok(Self { model, problem, name, tuned, menus: Default::default() })
+    }
+
+    fn size(&self, Situation { batches, rows, unaligned_bytes: [of_row, of_b], .. }: Situation) -> Size {
+        let (Problem { n, k, is_grouped, .. }, rows) = (self.problem, bucket(rows));
+        // Groups are taken to be uneven: each has its share of the rows, and half a tile more.
+        let (batches, rows) =
+            if is_grouped { (batches.min(rows), (5 * rows).div_ceil(4 * batches.max(1))) } else { (batches, rows) };
+        Size {
+            batches,
+            mnk: [rows, n, k],
+            unaligned_bytes: batches.saturating_mul(rows.saturating_mul(of_row).saturating_add(of_b)),
+        }
+    }
+
+    /// All that suit, and those of them that can split K once more, marked so.
+    fn space(&self, aligned: bool, direct: bool) -> Vec<Config> {
+        let whole = self.model.with_aligned(aligned).candidates(self.problem.n, direct);
+        let split = whole
+            .iter()
+            .map(|&config| Config { splits: 2, ..config })
+            .filter(|&config| self.problem.may_split && self.model.check(config).is_ok());
+        whole.iter().copied().chain(split).collect()
+    }
+
+    /// A configuration as it would run, if it can, and its cycles.
+    fn timed(&self, config: Config, situation: Situation) -> Option<(f64, Config)> {
+        let (model, size) = (self.model.with_aligned(situation.aligned), self.size(situation));
+        (!config.direct || situation.may_be_direct && size.unaligned_bytes > 0).then_some(())?;
+        let config = if config.splits > 1 { model.split(config, size)? } else { config };
+        Some((model.cycles(&config, size), config))
+    }
+
+    /// The few configurations that together come nearest to the best for all row counts. `dense` gives the situation of
+    /// dense tensors.
+    pub(super) fn menu(&self, aligned: bool, dense: &dyn Fn(usize) -> Situation) -> &[Config] {
+        self.menus[usize::from(aligned)].get_or_init(|| {
+            // Four counts for each doubling, every other one odd.
+            let rows =
+                (0..64).map(|step| bucket((4.0 * 2f64.powf(f64::from(step) / 4.0)) as usize) - step as usize % 2);
+            let samples = Vec::from_iter(rows.map(|rows| Situation { aligned, ..dense(rows) }));
+            let costs = |config| {
+                samples
+                    .iter()
+                    .map(move |&sample| self.timed(config, sample).map_or(f64::INFINITY, |timed| timed.0.ln()))
+            };
+            let space = self
+                .space(aligned, samples.iter().any(|sample| sample.may_be_direct && sample.unaligned_bytes != [0; 2]));
+            let table = Vec::from_iter(space.into_iter().map(|config| (config, Vec::from_iter(costs(config)))));
+
+            let (mut menu, mut best) = (Vec::new(), vec![f64::INFINITY; samples.len()]);
+            while menu.len() < MENU {
+                let total = |costs: &[f64]| costs.iter().zip(&best).map(|(cost, best)| cost.min(*best)).sum::<f64>();
+                // The first must serve every run.
+                let allowed =
+                    table.iter().filter(|(config, _)| !menu.is_empty() || config.splits == 1 && !config.direct);
+                let Some((config, costs)) = allowed.min_by(|a, b| total(&a.1).total_cmp(&total(&b.1))) else { break };
+                if total(&best) - total(costs) < WORTHWHILE {
+                    break;
+                }
+                best.iter_mut().zip(costs).for_each(|(best, cost)| *best = best.min(*cost));
+                menu.push(*config);
+            }
+            menu
+        })
+    }
+
+    /// All that a run can be given, with K split as far as it allows where `splits` is not one.
+    pub(super) fn all(&self, aligned: bool, dense: &dyn Fn(usize) -> Situation) -> Vec<Config> {
+        self.problem.config.map_or_else(
+            || self.menu(aligned, dense).iter().chain(self.tuned.values()).copied().collect(),
+            |config| vec![config],
+        )
+    }
+
+    /// The end of a problem's name in the tuning file.
+    fn suffix(Situation { batches, rows, aligned, unaligned_bytes, may_be_direct }: Situation) -> String {
+        let flags = [
+            (!aligned, " unaligned-output"),
+            (unaligned_bytes != [0; 2], " unaligned-operands"),
+            (!may_be_direct, " strided"),
+        ];
+        flags
+            .into_iter()
+            .filter(|flag| flag.0)
+            .fold(format!("m={} batches={batches}", bucket(rows)), |name, flag| name + flag.1)
+    }
+
+    pub(super) fn problem_name(&self, situation: Situation) -> String {
+        self.name.clone() + &Self::suffix(situation)
+    }
+
+    /// From now on, uses this configuration in this situation.
+    pub(super) fn prefer(&mut self, situation: Situation, config: Config) {
+        self.tuned.insert(Self::suffix(situation), config);
+    }
+
+    /// The model's own choice.
+    fn default(&self, situation: Situation, dense: &dyn Fn(usize) -> Situation) -> Result<Config> {
+        let timed = self.menu(situation.aligned, dense).iter().filter_map(|&config| self.timed(config, situation));
+        let best = timed.min_by(|a, b| a.0.total_cmp(&b.0));
+        best.map(|(_, config)| config)
+            .ok_or_else(|| warploom_runtime::Error::invalid("gemm", "no configuration suits this problem"))
+    }
+
+    pub(super) fn pick(&self, situation: Situation, dense: &dyn Fn(usize) -> Situation) -> Result<Config> {
+        let tuned = || (!self.tuned.is_empty()).then(|| self.tuned.get(&Self::suffix(situation)).copied())?;
+        self.problem
+            .config
+            .or_else(tuned)
+            .map_or_else(|| self.default(situation, dense), |config| Ok(self.clamped(config)))
+    }
+
+    /// The same with no more splits than K has steps.
+    pub(super) fn clamped(&self, config: Config) -> Config {
+        Config { splits: config.splits.min(self.problem.k.div_ceil(config.tile[2] as usize).max(1) as u32), ..config }
+    }
+
+    /// What the tuner tries: the model's own choice, and then those that it rates best, with no tile too often.
+    pub(super) fn candidates(&self, situation: Situation, dense: &dyn Fn(usize) -> Situation) -> Result<Vec<Config>> {
+        let space = self.space(situation.aligned, true).into_iter().filter_map(|config| self.timed(config, situation));
+        let (model, size) = (self.model.with_aligned(situation.aligned), self.size(situation));
+        let halved = |(cycles, config): (f64, Config)| {
+            let half = Config { splits: config.splits / 2, ..config };
+            [Some((cycles, config)), (half.splits > 1).then(|| (model.cycles(&half, size), half))]
+        };
+        let mut timed = Vec::from_iter(space.flat_map(halved).flatten());
+        timed.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let mut candidates = vec![self.default(situation, dense)?];
+        for (_, config) in timed {
+            let alike = candidates.iter().filter(|other| other.tile == config.tile).count();
+            if candidates.len() < CANDIDATES && alike < 4 && !candidates.contains(&config) {
+                candidates.push(config);
+            }
+        }
+        Ok(candidates)
+    }
+}

@@ -1,0 +1,134 @@
+//! The end of a GEMM's kernel: from an accumulator, through the epilogue, to the output.
+
+use std::cell::OnceCell;
+use std::collections::VecDeque;
+
+use warploom_runtime::lang::{
+    Accumulator, Distribution, Element, Out, Staging, Tile, Val, Var, WARP, WARPGROUP, spare_shared_bytes,
+};
+
+use super::Work;
+use crate::gemm::epilogue::Fusion;
+use crate::gemm::totals::Subtotals;
+use crate::gemm::{Config, Input, Piece};
+
+/// The rows of the pieces that a warp finishes one after another, so that few registers are in use at once.
+const PIECE_ROWS: u32 = 16;
+
+/// What is left to do once the sums are ready.
+type Rest<'a, S> = Box<dyn FnOnce(&Accumulator<S>) + 'a>;
+
+/// What a kernel asks of a [`Destination`], whatever its types.
+pub trait Finish<S> {
+    /// How many sums go into each element: two if the epilogue is gated.
+    fn gates(&self) -> u32;
+
+    /// Takes of the shared memory that is left, for results to leave by TMA.
+    fn reserve(&self, config: Config);
+
+    /// Begins the part of the output that an accumulator has. As many of its inputs as fit in `registers` are loaded at
+    /// once, so that they arrive while the tensor cores finish. The closure does the rest.
+    fn begin<'a>(&'a self, work: Work, origin: [Val<u32>; 2], sums: &Distribution, registers: u32) -> Rest<'a, S>;
+}
+
+/// The output of one batch or part, through any view, and the epilogue's inputs for it.
+pub type Outlet<I, O> = (Out<O, 2>, <I as Input<O>>::Parameter);
+
+/// An epilogue, its inputs, and the output.
+pub struct Destination<'a, S, I: Input<O>, O> {
+    pub(super) fusion: &'a Fusion<S, I, O>,
+    outlet: &'a dyn Fn(Work) -> Outlet<I, O>,
+    aligned: bool,
+    subtotals: Option<Subtotals>,
+    staging: OnceCell<Staging<O>>,
+}
+
+/// A piece of the output whose inputs are on their way.
+pub(super) struct Fetched<I, O> {
+    piece: Piece<O>,
+    inputs: I,
+}
+
+impl<'a, S: Element, I: Input<O>, O: Element> Destination<'a, S, I, O> {
+    /// `aligned` says that the views' rows are known to be contiguous, so that their addresses take few registers.
+    pub fn new(fusion: &'a Fusion<S, I, O>, outlet: &'a dyn Fn(Work) -> Outlet<I, O>, aligned: bool) -> Self {
+        Self { fusion, outlet, aligned, subtotals: None, staging: OnceCell::new() }
+    }
+
+    pub(in crate::gemm) fn with_subtotals(self, subtotals: Subtotals) -> Self {
+        Self { subtotals: Some(subtotals), ..self }
+    }
+
+    /// The shape of the pieces of an accumulator that has so many columns: up to 128 bytes wide.
+    pub(in crate::gemm) fn piece_shape(fusion: &Fusion<S, I, O>, columns: u32) -> [u32; 2] {
+        let columns = (columns / fusion.gates()).max(1);
+        [PIECE_ROWS, (128 / size_of::<O>() as u32).min(1 << columns.trailing_zeros()).min(64)]
+    }
+
+    pub(super) fn fetch(&self, work: Work, mut origin: [Val<u32>; 2], distribution: &Distribution) -> Fetched<I, O> {
+        if !self.aligned {
+            // With every stride a run-time value, the compiler would keep an address for each element of the tile.
+            // Passed through a variable, the origin makes it compute each where it is used.
+            origin = origin.map(|coordinate| Var::new(coordinate).get());
+        }
+        let (out, parameter) = (self.outlet)(work);
+        let piece = Piece::new(out, work, origin, distribution, self.subtotals.clone());
+        Fetched { inputs: I::fetch(&parameter, &piece), piece }
+    }
+
+    /// Applies the epilogue to a piece's sums, and stores the result.
+    pub(super) fn store(&self, Fetched { piece, inputs }: Fetched<I, O>, sums: &[Tile<S>]) {
+        let result = self.fusion.apply(sums, inputs).broadcast(piece.distribution());
+        match (self.staging.get(), piece.window(piece.out())) {
+            (Some(staging), window) => staging.store(&window, &result),
+            (None, window) => window.store(&result),
+        }
+    }
+}
+
+impl<S: Element, I: Input<O>, O: Element> Finish<S> for Destination<'_, S, I, O> {
+    fn gates(&self) -> u32 {
+        self.fusion.gates()
+    }
+
+    fn reserve(&self, config: Config) {
+        let [rows, columns] = config.accumulator();
+        let shape @ [height, width] = Self::piece_shape(self.fusion, columns);
+        let (line, pieces) = (width * size_of::<O>() as u32, rows / 64 * columns / self.gates() / width);
+        let slots = (spare_shared_bytes() / 1024 * 1024 / (config.warps() * height * line)).min(pieces);
+        if config.warps_per_accumulator() > 1 && line >= 32 && slots > 0 {
+            self.staging.get_or_init(|| Staging::new(config.warps(), slots, shape));
+        }
+    }
+
+    fn begin<'a>(&'a self, work: Work, origin: [Val<u32>; 2], sums: &Distribution, registers: u32) -> Rest<'a, S> {
+        let ([rows, columns], gates) = (sums.shape(), self.gates());
+        let [_, width] = Self::piece_shape(self.fusion, columns);
+        // The warps of a warpgroup have a piece each, one below another.
+        let (shape, columns) = ([PIECE_ROWS * sums.threads() / WARP, width], columns / gates);
+        let fragment =
+            if sums.threads() == WARPGROUP { Distribution::warpgroup_fragment } else { Distribution::warp_fragment };
+        let (own, [down, _]) = Tile::filled(&fragment(shape), false).of_warp();
+        let mut unfetched = (0..rows / shape[0])
+            .flat_map(move |row| (0..columns / width).map(move |column| [row * shape[0], column * width]));
+        let mut fetch = move || {
+            let at @ [row, column] = unfetched.next()?;
+            Some((at, self.fetch(work, [origin[0] + down + row, origin[1] + column], own.distribution())))
+        };
+
+        // Of each 8 columns, a thread has 2 in each of 2 rows.
+        let each = ((2 * I::BYTES_PER_COLUMN + 4 * I::BYTES_PER_ELEMENT) * width / 8).div_ceil(4);
+        let early = if self.aligned { registers / each.max(1) } else { 0 };
+        let mut fetched = VecDeque::from_iter((0..early).map_while(|_| fetch()));
+        Box::new(move |acc| {
+            let sums = acc.get();
+            fetched.extend(fetch());
+            while let Some(([row, column], piece)) = fetched.pop_front() {
+                let of_gate = |gate| sums.piece([row, gate * columns + column], shape).of_warp().0;
+                self.store(piece, &Vec::from_iter((0..gates).map(of_gate)));
+                // The sums just used have freed registers for the inputs of a later piece.
+                fetched.extend(fetch());
+            }
+        })
+    }
+}

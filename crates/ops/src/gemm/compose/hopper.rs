@@ -1,0 +1,74 @@
+//! The Hopper kernel. Its blocks are persistent. In each, one thread keeps a ring of stages full by TMA, sharing loads
+//! across the cluster, while warpgroups multiply them and send the results off.
+
+use warploom_runtime::lang::{
+    Accumulator, Consumers, Element, Factor, Pipeline, await_predecessors, device, mma_wait, release_successors, unroll,
+};
+
+use super::Product;
+use super::stages::Stages;
+use crate::gemm::Config;
+
+/// The registers that a consumer's thread has for its sums and the epilogue's inputs.
+const REGISTERS: u32 = 184;
+
+#[device]
+pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config, consumers: Consumers) {
+    let pipeline = Pipeline::specialized(config.stages, consumers);
+    let stages = Stages::new(product, &pipeline, config);
+    let tiles = product.tiles.deal(config, stages.columns());
+    let peers = [tiles.schedule.same_rows(), tiles.schedule.same_columns()];
+    product.destination.reserve(config);
+
+    let producer = || {
+        // While the kernel before this one ends, the first stages are on their way to L2.
+        for first in unroll(tiles.first()) {
+            for work in first {
+                let (first, steps) = stages.steps(work);
+                for step in 0..steps.min(config.stages) {
+                    stages.prefetch(work, first + step, peers);
+                }
+            }
+        }
+        // SAFETY: this thread has not touched global memory yet.
+        unsafe { await_predecessors() };
+        for work in tiles {
+            let (first, steps) = stages.steps(work);
+            for step in 0..steps {
+                pipeline.produce(|stage| stages.fill(stage, work, first + step, peers));
+            }
+        }
+        release_successors();
+    };
+
+    pipeline.specialize(producer, |team, _| {
+        // SAFETY: these threads have not touched global memory yet.
+        unsafe { await_predecessors() };
+        for work in tiles.share(team, consumers.teams) {
+            let (acc, (first, steps)) = (Accumulator::zeros(&config.fragment()), stages.steps(work));
+            let overlaps = acc.is_asynchronous() && product.main_loop.is_direct();
+            let multiply = |step, is_first| stages.multiply(&acc, pipeline.acquire(), work, first + step, is_first);
+
+            pipeline.turn(steps, || {
+                if overlaps {
+                    multiply(0.into(), true);
+                }
+                for step in u32::from(overlaps)..steps {
+                    multiply(step, false);
+                    // This step's products keep the tensor cores busy while the last step's stage is handed back.
+                    if overlaps {
+                        mma_wait(1);
+                    }
+                    pipeline.release();
+                }
+            });
+            let spare = REGISTERS.saturating_sub(config.sum_registers(size_of::<A::Sum>()));
+            let finish = product.destination.begin(work, stages.origin(work), acc.distribution(), spare);
+            if overlaps {
+                mma_wait(0);
+                pipeline.release();
+            }
+            finish(&acc);
+        }
+    });
+}

@@ -1,0 +1,153 @@
+//! The configurations that suit a kind of product, and the rules that any must keep.
+
+use warploom_runtime::lang::{Consumers, Feature, Order};
+use warploom_runtime::{Result, ensure};
+
+use super::Model;
+use crate::gemm::{Config, Tier};
+
+/// An output no wider than this is walked row by row: the blocks that run at once cover all its columns anyway.
+const NARROW: usize = 2048;
+/// The bytes of stages that keep a multiprocessor's share of the memory busy, and leave room for the next kernel's block.
+const HALF_SHARED: u32 = 104 << 10;
+const MOST_STAGES: u32 = 12;
+
+impl Model {
+    /// Refuses a configuration that does not suit. Tracing finds the rest.
+    pub fn check(&self, config: Config) -> Result<Config> {
+        let (Self { arithmetic, target, gates, .. }, [rows, columns]) =
+            (*self, config.checked(self.target)?.accumulator());
+        let is_wgmma = matches!(config.tier, Tier::Hopper { .. });
+        ensure!(
+            !is_wgmma || !arithmetic.is_wide() && arithmetic.b_instructions.is_none(),
+            "gemm",
+            "{config}: warpgroups cannot multiply these operands, and warps can"
+        );
+        // What is left of a thread's registers must hold its addresses, its operands and a piece of the epilogue.
+        let most = match config.warps() {
+            ..=8 if is_wgmma && !arithmetic.has_short_sums() => 192,
+            ..=8 => 128,
+            9..=12 => 96,
+            _ => 48,
+        };
+        let fits = config.sum_registers(self.sum_bytes()) <= most;
+        ensure!(fits, "gemm", "{config}: an accumulator of {rows}×{columns} does not fit in registers");
+        let unit = gates * if is_wgmma && arithmetic.factor.is_integer() && columns > 32 { 16 } else { 8 };
+        ensure!(
+            columns.is_multiple_of(unit),
+            "gemm",
+            "{config}: an accumulator's columns must be a multiple of {unit}"
+        );
+        if let Some(block) = arithmetic.block {
+            let fits = config.tile[2] == block && block.is_multiple_of(columns / gates);
+            ensure!(
+                fits,
+                "gemm",
+                "{config}: for these scales its depth must be {block}, and a multiple of an accumulator's columns"
+            );
+        }
+        let (needs, has) = (config.stages * self.stage_bytes(config.tile), target.shared_bytes());
+        ensure!(
+            needs <= has,
+            "gemm",
+            "{config}: its stages take {needs} bytes of shared memory, and {target} has {has}"
+        );
+        Ok(config)
+    }
+
+    /// Whether a configuration leaves the registers that the epilogue needs, and B can be cut into its strips.
+    fn suits(&self, config: &Config) -> bool {
+        let (cluster, [_, columns]) =
+            (config.specialized().map_or([1; 2], |(_, cluster)| cluster), config.accumulator());
+        let (strip, line) = (
+            if self.gates == 1 { config.tile[1] } else { columns / self.gates },
+            config.tile[1] * self.arithmetic.b_bits / 8,
+        );
+        let can_cut = match self.arithmetic.orders[1] {
+            Order::ColumnMajor => strip.is_multiple_of(8 * cluster[0]),
+            Order::RowMajor => {
+                line.is_multiple_of(32)
+                    && (strip * self.arithmetic.b_bits / 8).is_multiple_of(1 << line.trailing_zeros().min(7))
+            }
+        };
+        let has_room = self.aligned || config.sum_registers(self.sum_bytes()) <= 128;
+        has_room && can_cut && self.check(*config).is_ok()
+    }
+
+    /// Those worth trying for a B of so many columns, with K not split. With `direct` there are direct ones too.
+    pub fn candidates(&self, n: usize, direct: bool) -> Vec<Config> {
+        let band = if n <= NARROW { 1 } else { 8 };
+        let config = |tile, stages, tier| Config { tile, stages, band, tier, splits: 1, direct: false };
+        // This depth is 128 bytes of B, but for weights of 8 bits, which take more of A's room than that is worth.
+        let line = 1024 / self.arithmetic.factor.bits().min(if self.arithmetic.b_bits == 4 { 8 } else { 64 });
+        let filling = |tile, tier, bytes: u32| config(tile, (bytes / self.stage_bytes(tile)).min(MOST_STAGES), tier);
+
+        let mut configs = Vec::new();
+        let portable = |[m, n]: [u32; 2], depth, warps, stages| config([m, n, depth], stages, Tier::Portable { warps });
+        if self.target.has(Feature::Wgmma) {
+            configs.extend(self.hopper_tiles(line).into_iter().flat_map(|(tile, tier)| {
+                let warps = config(tile, 2, tier).warps();
+                let staging = if matches!(tier, Tier::Hopper { .. }) { warps * 2048 } else { 0 };
+                let all = filling(tile, tier, self.target.shared_bytes() - 1024 - staging);
+                [Some(all), (warps == 4).then(|| filling(tile, tier, HALF_SHARED - staging))].into_iter().flatten()
+            }));
+            configs.retain(|config| config.stages >= 3);
+            configs.dedup();
+        } else {
+            let half =
+                if self.arithmetic.block.is_some() { line } else { (line / 2).max(256 / self.arithmetic.b_bits) };
+            configs.extend([
+                portable([128, 128], half, [2, 2], 4),
+                portable([128, 128], half, [2, 4], 3),
+                portable([128, 64], half, [2, 2], 4),
+                portable([64, 64], line, [2, 2], 4),
+                portable([128, 16], line, [4, 1], 4),
+                portable([32, 64], line, [1, 4], 4),
+                portable([16, 64], line, [1, 4], 6),
+            ]);
+        }
+        if direct {
+            let tiles =
+                [([16, 32], [1, 4]), ([16, 64], [1, 4]), ([32, 32], [2, 2]), ([64, 16], [4, 1]), ([64, 64], [2, 2])];
+            configs.extend(tiles.map(|(tile, warps)| Config { direct: true, ..portable(tile, line, warps, 2) }));
+        }
+        configs.retain(|config| self.suits(config));
+        configs
+    }
+
+    /// The tiles for Hopper, each with who multiplies it.
+    fn hopper_tiles(&self, line: u32) -> Vec<([u32; 3], Tier)> {
+        let mut tiles = Vec::new();
+        for columns in [16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256] {
+            for (rows, warpgroups, teams) in [(64, 1, 1), (64, 1, 2), (128, 2, 1), (128, 1, 2), (256, 2, 1)] {
+                let clusters: &[_] = if rows * columns >= 64 * 128 { &[[1, 1], [2, 1], [1, 2]] } else { &[[1, 1]] };
+                let tier = |&cluster| Tier::Hopper { consumers: Consumers { warpgroups, teams }, cluster };
+                tiles.extend(clusters.iter().map(|cluster| ([rows, columns, line], tier(cluster))));
+            }
+        }
+        let mut add = |tile: [u32; 2], depth, warps| {
+            tiles.push(([tile[0], tile[1], depth], Tier::HopperWarps { warps, cluster: [1; 2] }))
+        };
+        let deep = if self.arithmetic.has_short_sums() { line } else { 2 * line };
+        for rows in [16, 32] {
+            [32, 64, 96, 128].into_iter().for_each(|columns| add([rows, columns], deep, [1, 4]));
+            [64, 128, 192, 256].into_iter().for_each(|columns| add([rows, columns], deep, [1, 8]));
+        }
+        if self.arithmetic.is_wide() || self.arithmetic.b_instructions.is_some() {
+            add([64, 16], line, [4, 1]);
+            add([32, 32], line, [2, 2]);
+            add([64, 64], line, [2, 2]);
+            let depth = if self.arithmetic.factor.bits() == 32 { line / 2 } else { line };
+            for (tile, warps) in [
+                ([64, 128], [1, 8]),
+                ([128, 64], [4, 2]),
+                ([128, 128], [2, 4]),
+                ([128, 256], [1, 8]),
+                ([256, 128], [2, 4]),
+            ] {
+                add(tile, depth, warps);
+            }
+        }
+        tiles
+    }
+}

@@ -1,0 +1,4 @@
+//! Tensor contraction.
+
+/// A contraction.
+pub struct Contraction;

@@ -1,0 +1,227 @@
+//! Formats: what a GEMM's operands hold, and so which main loop multiplies them.
+
+use std::sync::Arc;
+
+use warploom_runtime::lang::{
+    Accumulator, Dim, Distribution, Element, Factor, In, Order, Parameter, SharedTile, Tile, Val, mma_wait,
+};
+use warploom_runtime::{Arguments, Result, ensure};
+
+use super::Matrices;
+use super::compose::{Arithmetic, Direct, MainLoop, Step, promoted};
+
+/// How a [`Gemm`](super::Gemm) reads its operands: [`Plain`], [`BlockScaled`] or [`Quantized`](super::Quantized).
+pub trait Format<T: Factor>: Clone + Send + Sync + 'static {
+    /// What B holds.
+    type B: Element;
+    /// The kernel's parameter for the scales.
+    type Scales: Parameter;
+
+    /// What the tuning file calls it.
+    fn name(&self) -> String;
+
+    /// What it does with operands that lie in these orders, and the orders that it needs them in.
+    fn arithmetic(&self, orders: [Order; 2]) -> Arithmetic;
+
+    /// Refuses a B of `n` columns and `k` rows that it cannot hold. A gated epilogue has two `gates`.
+    fn check(&self, _n: usize, _k: usize, _gates: u32) -> Result<()> {
+        Ok(())
+    }
+
+    /// Its main loop, in a kernel.
+    fn main_loop(&self, scales: Self::Scales, batches: Val<u32>, k: Val<u32>) -> impl MainLoop<T, Self::B>;
+}
+
+/// What `run` takes for B in a format: the tensor itself, or a tuple of it and its scales.
+pub trait Weights<'a, T: Factor, F: Format<T>> {
+    /// B.
+    fn matrices(&self) -> Matrices<'a, F::B>;
+
+    /// The scales, checked for so many batches of this M, N and K.
+    fn scales(self, format: &F, batches: usize, mnk: [usize; 3]) -> Result<Arguments<'a, F::Scales>>;
+}
+
+/// Scales of this shape for each batch.
+pub(super) fn checked<'a, T: Element>(
+    name: &str,
+    given: Matrices<'a, T>,
+    batches: usize,
+    shape: [usize; 2],
+) -> Result<Matrices<'a, T>> {
+    ensure!(given.matrix() == shape, "gemm", "{name} has shape {:?}, and must have {shape:?}", given.matrix());
+    given.for_batches(name, batches)
+}
+
+/// A and B with K contiguous in both, which is all that tensor cores take of types that are not 16 bits wide.
+pub(super) const ALONG_K: [Order; 2] = [Order::RowMajor, Order::ColumnMajor];
+
+/// A closure on the elements of an operand.
+pub(super) type Change<T> = Arc<dyn Fn(Tile<T>) -> Tile<T> + Send + Sync>;
+
+/// Operands that hold their values.
+#[derive(Clone)]
+pub struct Plain<T> {
+    pub(super) tf32: bool,
+    pub(super) changes: [Option<Change<T>>; 2],
+}
+
+impl<T: Factor> Format<T> for Plain<T> {
+    type B = T;
+    type Scales = ();
+
+    fn name(&self) -> String {
+        let options =
+            [(self.tf32, "-tf32"), (self.changes[0].is_some(), "-map-a"), (self.changes[1].is_some(), "-map-b")];
+        options.into_iter().filter(|option| option.0).fold(T::TYPE.to_string(), |name, option| name + option.1)
+    }
+
+    fn arithmetic(&self, orders: [Order; 2]) -> Arithmetic {
+        let [changes_a, changes_b] = self.changes.each_ref().map(Option::is_some);
+        Arithmetic {
+            tf32: self.tf32,
+            b_instructions: (changes_b || changes_a && size_of::<T>() != 2).then_some(if changes_b {
+                4.0
+            } else {
+                0.0
+            }),
+            ..Arithmetic::of::<T>(if size_of::<T>() == 1 || self.tf32 { ALONG_K } else { orders })
+        }
+    }
+
+    fn main_loop(&self, (): (), _: Val<u32>, k: Val<u32>) -> impl MainLoop<T> {
+        Changing { format: self, k }
+    }
+}
+
+impl<'a, T: Factor, B: Into<Matrices<'a, T>> + Copy> Weights<'a, T, Plain<T>> for B {
+    fn matrices(&self) -> Matrices<'a, T> {
+        (*self).into()
+    }
+
+    fn scales(self, _: &Plain<T>, _: usize, _: [usize; 3]) -> Result<Arguments<'a, ()>> {
+        Ok(Arguments::new(()))
+    }
+}
+
+/// The main loop of [`Plain`]: operands that have a closure pass through registers.
+struct Changing<'a, T> {
+    format: &'a Plain<T>,
+    k: Val<u32>,
+}
+
+impl<T: Factor> Changing<'_, T> {
+    /// A slice of A or of B, whose K starts at `first`, after its closure.
+    fn changed(&self, operand: usize, tile: Tile<T>, first: Val<u32>) -> Tile<T> {
+        let Some(change) = &self.format.changes[operand] else { return tile };
+        // The padding past K must stay zero.
+        let is_inside = Tile::from_fn(tile.distribution(), |at| (first + at[1 - operand]).lt(self.k));
+        is_inside.zip(&change(tile), |is_inside, value| is_inside.select(value, Val::default()))
+    }
+}
+
+impl<T: Factor> MainLoop<T> for Changing<'_, T> {
+    fn is_direct(&self) -> bool {
+        self.format.changes.iter().all(Option::is_none) && MainLoop::<T>::is_direct(&Direct::default())
+    }
+
+    fn step(&self, acc: &Accumulator<T::Sum>, a: &SharedTile<T>, b: &SharedTile<T>, step: Step) {
+        let (Plain { tf32, changes }, [rows, depth]) = (self.format, a.shape());
+        if changes.iter().all(Option::is_none) {
+            return Direct { tf32: *tf32 }.step(acc, a, b, step);
+        }
+        if acc.is_asynchronous() {
+            acc.mma(&self.changed(0, a.load(&Distribution::warpgroup_fragment([rows, depth])), step.index * depth), b);
+            return mma_wait(0);
+        }
+        let acc = if *tf32 { acc.tf32() } else { acc.clone() };
+        let [of_a, of_b] = acc.operands::<T>(depth);
+        for at in (0..depth).step_by(of_a.shape()[1] as usize) {
+            let a = self.changed(0, a.part([0, at], of_a.shape()).load(&of_a), step.index * depth + at);
+            let b = self.changed(1, b.part([at, 0], of_b.shape()).load(&of_b), step.index * depth + at);
+            if T::TYPE.is_float() && size_of::<T>() == 1 {
+                let short = Accumulator::zeros(acc.distribution());
+                short.mma(&a, &b);
+                acc.set(&(acc.get() + short.get()));
+            } else {
+                acc.mma(&a, &b);
+            }
+        }
+    }
+}
+
+/// 8-bit floats with an `f32` scale for each 128 places along K: in each row of A, and in each 128 columns of B.
+///
+/// For B, `run` takes `(b, scales of A, scales of B)`, of `[m, ⌈k / 128⌉]` and `[⌈n / 128⌉, ⌈k / 128⌉]`.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockScaled;
+
+const BLOCK: u32 = 128;
+
+impl<T: Factor<Sum = f32>> Format<T> for BlockScaled {
+    type B = T;
+    type Scales = (In<f32, 3>, In<f32, 3>);
+
+    fn name(&self) -> String {
+        format!("{}-block{BLOCK}", T::TYPE)
+    }
+
+    fn arithmetic(&self, _: [Order; 2]) -> Arithmetic {
+        Arithmetic { block: Some(BLOCK), ..Arithmetic::of::<T>(ALONG_K) }
+    }
+
+    fn check(&self, n: usize, _: usize, gates: u32) -> Result<()> {
+        ensure!(size_of::<T>() == 1, "gemm", "block scales are for 8-bit floats, not for {}", T::TYPE);
+        let is_whole = gates == 1 || n.is_multiple_of(2 * BLOCK as usize);
+        ensure!(is_whole, "gemm", "with a gate, each half of B must be whole blocks of {BLOCK} columns, and N is {n}");
+        Ok(())
+    }
+
+    fn main_loop(&self, (a, b): Self::Scales, batches: Val<u32>, _: Val<u32>) -> impl MainLoop<T> {
+        Scaling([a, b].map(|scales| scales.with_extent(0, batches)))
+    }
+}
+
+impl<'a, T: Factor<Sum = f32>, B, X, Y> Weights<'a, T, BlockScaled> for (B, X, Y)
+where
+    B: Into<Matrices<'a, T>> + Copy,
+    X: Into<Matrices<'a, f32>>,
+    Y: Into<Matrices<'a, f32>>,
+{
+    fn matrices(&self) -> Matrices<'a, T> {
+        self.0.into()
+    }
+
+    fn scales(
+        self,
+        _: &BlockScaled,
+        batches: usize,
+        [m, n, k]: [usize; 3],
+    ) -> Result<Arguments<'a, (In<f32, 3>, In<f32, 3>)>> {
+        let [columns, depth] = [n, k].map(|size| size.div_ceil(BLOCK as usize));
+        let a = checked("the tensor of A's scales", self.1.into(), batches, [m, depth])?;
+        Ok(Arguments::new((a, checked("the tensor of B's scales", self.2.into(), batches, [columns, depth])?)))
+    }
+}
+
+/// The main loop of [`BlockScaled`]: each step is one block, and its short sums are scaled as they are added.
+struct Scaling([In<f32, 3>; 2]);
+
+impl<T: Factor<Sum = f32>> MainLoop<T> for Scaling {
+    fn step(&self, acc: &Accumulator, a: &SharedTile<T>, b: &SharedTile<T>, step: Step) {
+        let [of_a, of_b] = self.0.each_ref().map(|scales| scales.transform::<2>(|layout| layout.freeze(0, step.batch)));
+        let of_columns =
+            of_b.window((step.origin[1] / BLOCK, step.index), [1, 1]).load(&Distribution::new()).values()[0];
+        promoted(acc, a, b, |[row, _], piece| {
+            let rows = piece.reduced(Dim::Columns);
+            let of_rows = of_a.window((step.origin[0] + row, step.index), rows.shape()).load(&rows);
+            move |sums: Tile<f32>, short: Tile<f32>| {
+                let scales = (of_rows * of_columns).broadcast(sums.distribution());
+                let terms = sums.values().iter().zip(short.values()).zip(scales.values());
+                Tile::from_values(
+                    sums.distribution(),
+                    terms.map(|((&sum, short), &scale)| short.mul_add(scale, sum)).collect(),
+                )
+            }
+        });
+    }
+}

@@ -1,0 +1,344 @@
+//! One run of a GEMM: its checks, what it needs of the workspace, and its launches.
+
+use std::sync::{PoisonError, RwLock};
+
+use warploom_runtime::lang::{Element, Factor, In, Order, Out, Program, Scalar, Val, ir};
+use warploom_runtime::{Arguments, Device, Kernel, Result, Stream, TensorView, TensorViewMut, ensure};
+
+use super::choice::Situation;
+use super::compose::{Destination, SUMMED_PIECE};
+use super::grouped::{gemm_groups, table_shape};
+use super::kernels::{Operands, Results, gemm, gemm_parts, gemm_sum_parts};
+use super::matrices::Scratch;
+use super::pack::{copy_shape, gemm_pack};
+use super::problem::{MAX_SIZE, Problem};
+use super::totals::{Subtotals, gemm_totals};
+use super::{Config, Extents, Format, Gemm, Input, Matrices, MatricesMut, Weights};
+
+/// The kernels of one signature that a plan has compiled, each under a key.
+struct Cache<K, P>(RwLock<Vec<(K, Kernel<P>)>>);
+
+impl<K: PartialEq, P> Cache<K, P> {
+    fn get(
+        &self,
+        device: &Device,
+        key: K,
+        trace: impl FnOnce() -> Result<Program<P>, warploom_runtime::lang::Error>,
+    ) -> Result<Kernel<P>> {
+        if let Some((_, kernel)) =
+            self.0.read().unwrap_or_else(PoisonError::into_inner).iter().find(|(own, _)| *own == key)
+        {
+            return Ok(kernel.clone());
+        }
+        let kernel = device.compile(trace()?)?;
+        self.0.write().unwrap_or_else(PoisonError::into_inner).push((key, kernel.clone()));
+        Ok(kernel)
+    }
+}
+
+impl<K, P> Default for Cache<K, P> {
+    fn default() -> Self {
+        Self(RwLock::default())
+    }
+}
+
+type Pack<T> = Cache<(), (In<T, 3>, Out<T, 3>)>;
+// The parameters of the other kernels.
+type Whole<T, I, O, F> = (Operands<T, F>, Results<I, O>, In<u32, 2>);
+type Parts<T, F> = (Operands<T, F>, Out<<T as Factor>::Sum, 4>);
+type SumParts<S, I, O> = (In<S, 4>, Results<I, O>);
+type Totals<P> = (P, Subtotals, Val<u32>);
+type Groups = (In<u32>, Val<u32>, Val<u32>, Out<u32, 2>);
+
+type BoundOperands<'a, A, B, Scales> = (Lines<'a, A, B>, Arguments<'a, Scales>);
+
+/// A GEMM on a device, with the kernels that it has needed so far.
+pub(super) struct Launcher<T: Factor, I: Input<O>, O, F: Format<T>> {
+    pub(super) gemm: Gemm<T, I, O, F>,
+    pub(super) device: Device,
+    orders: [Order; 2],
+    /// The elements of B along K.
+    depth: usize,
+    whole: Cache<(Config, bool), Whole<T, I, O, F>>,
+    parts: Cache<Config, Parts<T, F>>,
+    sum_parts: Cache<bool, SumParts<T::Sum, I, O>>,
+    packs: (Pack<T>, Pack<F::B>),
+    totals: Cache<(), Totals<I::Parameter>>,
+    groups: Cache<(), Groups>,
+}
+
+/// A and B with their lines as rows, and the shapes of the copies that they need.
+#[derive(Clone, Copy)]
+pub(super) struct Lines<'a, A, B> {
+    a: Matrices<'a, A>,
+    b: Matrices<'a, B>,
+    copies: [Option<[usize; 3]>; 2],
+    pub(super) batches: usize,
+    pub(super) rows: usize,
+}
+
+/// The arguments of a run, checked.
+pub(super) struct Run<'a, T: Factor, I: Input<O>, O, F: Format<T>> {
+    pub(super) lines: Lines<'a, T, F::B>,
+    scales: Arguments<'a, F::Scales>,
+    inputs: Arguments<'a, I::Parameter>,
+    out: MatricesMut<'a, O>,
+    sizes: Option<TensorView<'a, u32>>,
+    pub(super) aligned: bool,
+}
+
+/// The shapes of what a run keeps in the workspace. What it does without is empty.
+struct Needs {
+    copies: [[usize; 3]; 2],
+    parts: [usize; 4],
+    subtotals: [[usize; 3]; 2],
+    table: [usize; 2],
+}
+
+impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
+    pub(super) fn new(gemm: Gemm<T, I, O, F>, device: &Device) -> Self {
+        let arithmetic = gemm.arithmetic();
+        Self {
+            device: device.clone(),
+            orders: arithmetic.orders,
+            depth: gemm.problem.k.div_ceil((F::B::TYPE.bits() / arithmetic.b_bits) as usize),
+            gemm,
+            whole: Cache::default(),
+            parts: Cache::default(),
+            sum_parts: Cache::default(),
+            packs: Default::default(),
+            totals: Cache::default(),
+            groups: Cache::default(),
+        }
+    }
+
+    /// The shapes in which A and B are given.
+    fn given_shapes(&self, m: usize) -> [[usize; 2]; 2] {
+        let Problem { n, k, transposed: [a, b], .. } = self.gemm.problem;
+        [if a { [k, m] } else { [m, k] }, if b { [n, self.depth] } else { [self.depth, n] }]
+    }
+
+    /// Operands as they are given, for an output of so many batches and rows.
+    pub(super) fn lines<'a>(
+        &self,
+        a: Matrices<'a, T>,
+        b: Matrices<'a, F::B>,
+        batches: usize,
+        rows: usize,
+    ) -> Result<Lines<'a, T, F::B>> {
+        let Problem { n, k, transposed, .. } = self.gemm.problem;
+        for (name, (given, wanted)) in
+            ["A", "B"].into_iter().zip([a.matrix(), b.matrix()].into_iter().zip(self.given_shapes(rows)))
+        {
+            ensure!(
+                given == wanted,
+                "gemm",
+                "{name} has shape {given:?}, and with M = {rows}, N = {n} and K = {k} it must have {wanted:?}"
+            );
+        }
+        ensure!(rows <= MAX_SIZE, "gemm", "M is {rows}, and the limit is {MAX_SIZE}");
+        ensure!(batches <= MAX_SIZE, "gemm", "there are {batches} batches, and the limit is {MAX_SIZE}");
+        let turns = [0, 1].map(|operand| transposed[operand] != (self.orders[operand] == Order::ColumnMajor));
+        let (a, b) = (a.for_batches("A", batches)?.t_if(turns[0]), b.for_batches("B", batches)?.t_if(turns[1]));
+        Ok(Lines { a, b, copies: [copy_shape(a), copy_shape(b)], batches, rows })
+    }
+
+    /// Dense operands, with no memory behind them.
+    pub(super) fn dense_lines(&self, batches: usize, rows: usize) -> Result<Lines<'static, T, F::B>> {
+        let [a, b] = self.given_shapes(rows);
+        self.lines(Matrices::imagined(a), Matrices::imagined(b), batches, rows)
+    }
+
+    /// Checks a run's arguments. A grouped one has the sizes of its groups.
+    pub(super) fn bind<'a>(
+        &self,
+        operands: (Matrices<'a, T>, impl Weights<'a, T, F>),
+        inputs: Arguments<'a, I::Parameter>,
+        out: MatricesMut<'a, O>,
+        sizes: Option<TensorView<'a, u32>>,
+    ) -> Result<Run<'a, T, I, O, F>> {
+        let (n, shape, wanted) = (self.gemm.problem.n, out.matrix(), self.gemm.columns());
+        let halved = if wanted == n { "" } else { ", which its gate halves" };
+        ensure!(shape[1] == wanted, "gemm", "the output has shape {shape:?}, and the plan has N = {n}{halved}");
+        let (lines, scales) =
+            self.bind_operands(operands, sizes.map_or(out.shape[0], |sizes| sizes.len()), shape[0])?;
+        self.bind_results(lines, scales, inputs, out, sizes)
+    }
+
+    /// The first half of [`Self::bind`].
+    pub(super) fn bind_operands<'a>(
+        &self,
+        (a, b): (Matrices<'a, T>, impl Weights<'a, T, F>),
+        batches: usize,
+        rows: usize,
+    ) -> Result<BoundOperands<'a, T, F::B, F::Scales>> {
+        let Problem { n, k, .. } = self.gemm.problem;
+        Ok((self.lines(a, b.matrices(), batches, rows)?, b.scales(&self.gemm.format, batches, [rows, n, k])?))
+    }
+
+    /// The second half, for an output of the right rows and columns.
+    pub(super) fn bind_results<'a>(
+        &self,
+        lines: Lines<'a, T, F::B>,
+        scales: Arguments<'a, F::Scales>,
+        inputs: Arguments<'a, I::Parameter>,
+        out: MatricesMut<'a, O>,
+        sizes: Option<TensorView<'a, u32>>,
+    ) -> Result<Run<'a, T, I, O, F>> {
+        let out = out.for_batches("the output", lines.batches)?;
+        let extents = Extents { shape: out.shape.map(|extent| extent as u64), is_grouped: sizes.is_some() };
+        let aligned = I::check(&mut inputs.tensors(), extents)? && out.has_aligned_rows();
+        Ok(Run { lines, scales, inputs, out, sizes, aligned })
+    }
+
+    pub(super) fn situation(&self, Lines { a, b, copies, batches, rows }: Lines<T, F::B>, aligned: bool) -> Situation {
+        let Problem { n, k, .. } = self.gemm.problem;
+        let bytes = [k * size_of::<T>(), (n * size_of::<F::B>()).saturating_mul(self.depth)];
+        let is_contiguous = |shape: [usize; 3], strides: [usize; 3]| shape[2] <= 1 || strides[2] == 1;
+        Situation {
+            batches,
+            rows,
+            aligned,
+            unaligned_bytes: [0, 1].map(|operand| copies[operand].map_or(0, |_| bytes[operand].max(1))),
+            may_be_direct: is_contiguous(a.shape, a.strides) && is_contiguous(b.shape, b.strides),
+        }
+    }
+
+    fn needs(&self, lines: Lines<T, F::B>, config: Config) -> Needs {
+        let (Lines { batches, rows, .. }, columns, is_split) = (lines, self.gemm.columns(), config.splits > 1);
+        // A direct kernel needs contiguous lines too.
+        let is_direct = config.direct && self.situation(lines, true).may_be_direct;
+        let parts = [batches, config.splits as usize, rows, self.gemm.problem.n.next_multiple_of(4)];
+        let piece =
+            if is_split { SUMMED_PIECE } else { Destination::piece_shape(&self.gemm.fusion, config.accumulator()[1]) };
+        let subtotals = |axis: usize| {
+            let (lines, length) = ([rows, columns][axis], [rows, columns][1 - axis]);
+            if I::TOTALS[axis] == 0 {
+                [0; 3]
+            } else {
+                [batches * I::TOTALS[axis] as usize, length.div_ceil(piece[1 - axis] as usize), lines]
+            }
+        };
+        Needs {
+            copies: lines.copies.map(|shape| shape.filter(|_| !is_direct).unwrap_or([0; 3])),
+            parts: if is_split { parts } else { [0; 4] },
+            subtotals: [0, 1].map(subtotals),
+            table: if self.gemm.problem.is_grouped { table_shape(rows, batches, config) } else { [0; 2] },
+        }
+    }
+
+    /// The bytes of workspace that a run needs.
+    pub(super) fn workspace_len(&self, lines: Lines<T, F::B>, config: Config) -> usize {
+        let Needs { copies: [a, b], parts, subtotals: [rows, columns], table } = self.needs(lines, config);
+        let operands = [Scratch::bytes::<T>(&a), Scratch::bytes::<F::B>(&b), Scratch::bytes::<T::Sum>(&parts)];
+        [&rows[..], &columns, &table]
+            .map(Scratch::bytes::<u32>)
+            .into_iter()
+            .chain(operands)
+            .fold(0, usize::saturating_add)
+    }
+
+    /// An operand as M by K or K by N: its copy of this shape, unless that is empty.
+    fn packed<'a, E: Element>(
+        &self,
+        stream: &Stream,
+        cache: &Pack<E>,
+        lines: Matrices<'a, E>,
+        shape: [usize; 3],
+        scratch: &mut Scratch<'a>,
+    ) -> Result<Matrices<'a, E>> {
+        if shape[0] == 0 {
+            return Ok(lines);
+        }
+        let copy = scratch.take(shape)?;
+        cache.get(&self.device, (), || gemm_pack::trace::<E>(self.device.target()))?.launch(
+            stream,
+            lines.distinct(),
+            copy,
+        )?;
+        copy.read_only().for_batches("the copy", lines.shape[0])
+    }
+
+    pub(super) fn launch(
+        &self,
+        stream: &Stream,
+        run: Run<T, I, O, F>,
+        config: Config,
+        workspace: Option<TensorViewMut<u8>>,
+    ) -> Result<()> {
+        let (Run { lines, scales, inputs, out, sizes, aligned }, scratch) = (run, &mut Scratch::new(workspace));
+        let (device, target, needs) = (&self.device, self.device.target(), self.needs(lines, config));
+        let subtotals = (scratch.take(needs.subtotals[0])?, scratch.take(needs.subtotals[1])?);
+        let totals = (I::TOTALS != [0; 2] && lines.batches > 0).then(|| inputs.clone());
+
+        if !out.shape.contains(&0) {
+            let table = scratch.take(needs.table)?;
+            if let Some(sizes) = sizes {
+                let kernel = self.groups.get(device, (), || gemm_groups::trace(target))?;
+                kernel.launch(stream, sizes, lines.rows as u32, config.cluster_rows(), table)?;
+            }
+            let a = self.packed(stream, &self.packs.0, lines.a, needs.copies[0], scratch)?;
+            let b = self.packed(stream, &self.packs.1, lines.b, needs.copies[1], scratch)?;
+            let turns = self.orders.map(|order| order == Order::ColumnMajor);
+            let (operands, results) =
+                ((a.t_if(turns[0]), b.t_if(turns[1]), scales, self.gemm.problem.k as u32), (inputs, out, subtotals));
+            if config.splits == 1 {
+                self.whole(config, aligned)?.launch(stream, operands, results, table.read_only())?;
+            } else {
+                let sums = scratch.take(needs.parts)?;
+                self.parts(config)?.launch(stream, operands, sums)?;
+                self.sum_parts(aligned)?.launch(stream, sums.read_only(), results)?;
+            }
+        }
+        totals.map_or(Ok(()), |inputs| self.totals()?.launch(stream, inputs, subtotals, lines.batches as u32))
+    }
+
+    fn whole(&self, config: Config, aligned: bool) -> Result<Kernel<Whole<T, I, O, F>>> {
+        self.whole
+            .get(&self.device, (config, aligned), || gemm::trace(self.device.target(), &self.gemm, config, aligned))
+    }
+
+    fn parts(&self, config: Config) -> Result<Kernel<Parts<T, F>>> {
+        let config = Config { splits: 1, ..config };
+        self.parts.get(&self.device, config, || {
+            gemm_parts::trace(self.device.target(), &self.gemm.format, self.orders, config)
+        })
+    }
+
+    fn sum_parts(&self, aligned: bool) -> Result<Kernel<SumParts<T::Sum, I, O>>> {
+        self.sum_parts
+            .get(&self.device, aligned, || gemm_sum_parts::trace(self.device.target(), &self.gemm.fusion, aligned))
+    }
+
+    fn totals(&self) -> Result<Kernel<Totals<I::Parameter>>> {
+        self.totals.get(&self.device, (), || gemm_totals::trace::<I, O>(self.device.target()))
+    }
+
+    /// Compiles the kernels that a configuration can need, and gives them in the order of their launches. With `lines`
+    /// it is only those that these need.
+    pub(super) fn compile(
+        &self,
+        config: Config,
+        aligned: bool,
+        lines: Option<Lines<T, F::B>>,
+    ) -> Result<Vec<ir::Kernel>> {
+        let (device, target) = (&self.device, self.device.target());
+        let packs = lines.map_or([true; 2], |lines| self.needs(lines, config).copies.map(|shape| shape[0] > 0));
+        let kernels = [
+            self.gemm.problem.is_grouped.then(|| self.groups.get(device, (), || gemm_groups::trace(target)).map(ir_of)),
+            packs[0].then(|| self.packs.0.get(device, (), || gemm_pack::trace(target)).map(ir_of)),
+            packs[1].then(|| self.packs.1.get(device, (), || gemm_pack::trace(target)).map(ir_of)),
+            (config.splits == 1).then(|| self.whole(config, aligned).map(ir_of)),
+            (config.splits > 1).then(|| self.parts(config).map(ir_of)),
+            (config.splits > 1).then(|| self.sum_parts(aligned).map(ir_of)),
+            (I::TOTALS != [0; 2]).then(|| self.totals().map(ir_of)),
+        ];
+        let mut kernels = kernels.into_iter().flatten().collect::<Result<Vec<_>>>()?;
+        kernels.dedup();
+        Ok(kernels)
+    }
+}
+
+fn ir_of<P>(kernel: Kernel<P>) -> ir::Kernel {
+    kernel.compiled().ir().clone()
+}

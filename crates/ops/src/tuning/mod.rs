@@ -1,0 +1,13 @@
+//! The tuner: it times an operator's configurations, and keeps the best in one file.
+//!
+//! Tuning never starts by itself. A plan reads the file when it is made, and uses what that has for its GPU and its
+//! problem. The file is the one that `WARPLOOM_TUNING_FILE` names, or else `.cache/warploom/tuning.json` in the home folder.
+
+mod file;
+mod stopwatch;
+mod trial;
+
+pub use file::TuningFile;
+pub use stopwatch::Stopwatch;
+pub(crate) use trial::Outcome;
+pub use trial::{Ranked, rank};
