@@ -1,5 +1,7 @@
 //! The kernels that the operators ship: each default configuration, in each form that changes its code.
 
+mod attention;
+
 use std::collections::HashSet;
 
 use warploom::lang::ir;
@@ -20,7 +22,7 @@ pub fn modules() -> Result<Vec<Module>> {
     let (mut modules, mut seen) = (Vec::new(), HashSet::new());
     for target in TARGETS {
         let device = &Device::simulator().with_target(target)?;
-        for (name, kernel) in [gemms(device)?, row_kernels(device)?].concat() {
+        for (name, kernel) in [gemms(device)?, row_kernels(device)?, attention::kernels(device)?].concat() {
             let text = warploom::ptx::lower(&kernel).text;
             if seen.insert((target, text.clone())) {
                 modules.push(Module { name: format!("{} ({name})", kernel.name), target, text });

@@ -38,8 +38,13 @@ impl Options {
             Emit::Ir => Kernel::to_string,
             Emit::Ptx => |kernel| warploom::ptx::lower(kernel).text,
             Emit::Layout => {
-                let Workload::Gemm(workload) = &workload else { bail!("--emit layout is for gemm, which has a tile") };
-                let distribution = workload.distribution(&device)?;
+                let distribution = match &workload {
+                    Workload::Gemm(workload) => workload.distribution(&device)?,
+                    Workload::Attention(workload) => {
+                        workload.distribution(&Device::simulator().with_target(device.target())?)?
+                    }
+                    _ => bail!("--emit layout is for an operator that has a tile, such as gemm"),
+                };
                 let svg = distribution.svg();
                 let json = json!({ "target": target, "distribution": distribution.to_string(), "svg": svg });
                 return Ok(Report { text: svg, json });
@@ -48,6 +53,7 @@ impl Options {
         let mut kernels = match &workload {
             Workload::Gemm(workload) => workload.trace(&device)?,
             // The simulator's memory costs nothing until it is touched.
+            Workload::Attention(workload) => workload.trace(&Device::simulator().with_target(device.target())?)?,
             Workload::Rows(workload) => workload.trace(&Device::simulator().with_target(device.target())?)?,
         };
         ensure!(!kernels.is_empty(), "the output is empty, so no kernel runs");

@@ -1,5 +1,6 @@
 //! The `warploom` command: runs, times and inspects Warploom's operators.
 
+mod attention;
 mod bench;
 mod device;
 mod doctor;
@@ -50,6 +51,8 @@ enum Command {
 enum Run {
     /// activation(A · B + bias) + residual
     Gemm(gemm::Run),
+    /// softmax(scale · q·kᵀ) · v
+    Attention(attention::Run),
     /// Softmax along an axis
     Softmax(rows::Softmax),
     /// Layer norm over the last axis
@@ -82,6 +85,7 @@ fn execute(Cli { command, device, json }: Cli) -> Result<()> {
     let report = match command {
         Command::Doctor => doctor::report(),
         Command::Run(Run::Gemm(options)) => options.run(&device)?,
+        Command::Run(Run::Attention(options)) => options.run(&device)?,
         Command::Run(Run::Softmax(options)) => options.run(&device)?,
         Command::Run(Run::LayerNorm(options)) => options.run(Norm::layer(), &device)?,
         Command::Run(Run::RmsNorm(options)) => options.run(Norm::rms(), &device)?,

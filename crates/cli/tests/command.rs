@@ -253,6 +253,33 @@ fn softmax_norms_and_reductions_run_on_files() {
 }
 
 #[test]
+fn attention_runs_on_files() {
+    let folder = Folder::new();
+    folder.npy("q.npy", "(1, 2, 1, 1)", &[0.0; 2]);
+    folder.npy("v.npy", "(1, 3, 1, 1)", &[2.0, 4.0, 9.0]);
+    let run =
+        |flags: &str| folder.output::<f32>(&format!("attention --q q.npy --k v.npy --v v.npy --dtype bf16 {flags}"));
+    assert_eq!(run("--scale -1"), (vec![1, 2, 1, 1], vec![5.0, 5.0]));
+    assert_eq!(run("--causal top-left").1, [2.0, 3.0]);
+    assert_eq!(run("--causal bottom-right --window 1,5").1, [3.0, 6.5]);
+    assert_eq!(run("--window=0,-1").1, [6.5, 9.0]);
+    folder.refuses("run attention --q a.npy --k v.npy --v v.npy --out o.npy", &["--q a.npy", "[2, 3]"]);
+    folder.refuses("run attention --q q.npy --k v.npy --v q.npy --out o.npy --dtype f16", &["the shape of v"]);
+}
+
+#[test]
+fn attention_is_checked_and_timed() {
+    let (folder, sizes) = (Folder::new(), "attention --heads 2 --kv-heads 1 --q-len 40 --kv-len 48 --head-dim 64");
+    for (flags, rows) in [("--causal", 1), ("--page 16 --fp8-cache", 1), ("--direction backward", 2)] {
+        let report = folder.json(&format!("bench {sizes} {flags}"));
+        let errors = report["rows"].as_array().unwrap().iter().map(|row| row["error"].as_f64().unwrap());
+        assert_eq!(errors.filter(|error| (1e-4..4e-3).contains(error)).count(), rows, "{report}");
+    }
+    assert!(folder.run("inspect attention --batch 16 --emit ptx").unwrap().contains("wgmma.mma_async"));
+    folder.refuses(&format!("bench {sizes} --page 32"), &["not whole pages of 32"]);
+}
+
+#[test]
 fn kernels_print_for_any_target() {
     let folder = Folder::new();
     let ptx =

@@ -9,9 +9,9 @@ use warploom_ir::{Eviction, Fence, Op, ScopeId};
 use crate::tile::{TmaBoxes, copy_async};
 use crate::view::allocate;
 use crate::{
-    Access, DeviceIterator, Element, IntoVal, Order, Peers, SharedTile, Val, Var, WARP, WARPGROUP, Window, branch,
-    elect_one, grid, lane_index, range, set_block, set_blocks_per_sm, sync_block, sync_warp, thread_index, trace,
-    warp_index, when,
+    Access, Coordinates, DeviceIterator, Element, IntoVal, Order, Peers, SharedTile, Val, Var, WARP, WARPGROUP, Window,
+    branch, elect_one, grid, lane_index, range, set_block, set_blocks_per_sm, sync_block, sync_warp, thread_index,
+    trace, warp_index, when,
 };
 
 const WARPS_PER_GROUP: u32 = WARPGROUP / WARP;
@@ -400,6 +400,31 @@ impl Filling {
         Self { eviction, bytes: self.bytes.clone(), ..*self }
     }
 
+    /// Starts the copies that `fill` asks for so many times, in a loop on the device, with the index of each turn. It
+    /// is the one loop that TMA's copies may stand in, and `fill` must not leave it.
+    #[track_caller]
+    pub fn repeat(&self, count: u32, fill: impl Fn(&Self, Val<u32>)) {
+        let (line, bytes) = (trace::line(), Rc::new(Cell::new(0)));
+        if count == 1 {
+            return line.resume(|| fill(self, 0.into()));
+        }
+        self.check_scope();
+        range(0, count).for_each(|index| {
+            let jumps = trace::with(|tracer| tracer.jumps);
+            line.resume(|| fill(&Self { scope: scope(), bytes: bytes.clone(), ..*self }, index));
+            trace::check(jumps == trace::with(|tracer| tracer.jumps), || {
+                "repeated copies cannot `break` or `continue`".into()
+            });
+        });
+        self.bytes.set(self.bytes.get().saturating_add(count.saturating_mul(bytes.get())));
+    }
+
+    fn check_scope(&self) {
+        trace::check(self.full.is_none() || scope() == self.scope, || {
+            "a stage's TMA copies cannot be in a branch or a loop of their own".into()
+        });
+    }
+
     /// Copies a window into this stage's tile, with zeros for its padding.
     #[track_caller]
     pub fn copy<T: Element, A: Access>(&self, from: &Window<T, A>, to: &Staged<T>) {
@@ -411,9 +436,7 @@ impl Filling {
     pub fn multicast<T: Element, A: Access>(&self, from: &Window<T, A>, to: &Staged<T>, peers: Peers) {
         let (_line, tile) = (trace::line(), self.stage.tile(to));
         let Some(full) = self.full else { return copy_async(from, &tile) };
-        trace::check(scope() == self.scope, || {
-            "a stage's TMA copies cannot be in a branch or a loop of their own".into()
-        });
+        self.check_scope();
         let Some(TmaBoxes { map, boxes }) = share(from, &tile, peers) else { return };
         let (multicast, eviction) = ((peers.count > 1).then(|| peers.mask.ir()), self.eviction);
         for (coordinates, shared) in boxes {
@@ -426,7 +449,7 @@ impl Filling {
 impl<T: Element> Staged<T> {
     /// The same [part](SharedTile::part) of each stage's tile.
     #[track_caller]
-    pub fn part(&self, origin: [u32; 2], shape: [u32; 2]) -> Self {
+    pub fn part(&self, origin: impl Coordinates<2>, shape: [u32; 2]) -> Self {
         Self { first: self.first.part(origin, shape), ..*self }
     }
 

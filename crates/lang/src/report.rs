@@ -64,8 +64,14 @@ pub(crate) fn ensure(condition: Val<bool>, message: &str, values: &[&dyn Printab
 
 #[track_caller]
 pub(crate) fn fault(when: Val<bool>, message: impl Into<String>) {
-    if !when.is(false) {
-        trace::push(Op::Fault { when: when.ir(), message: message.into() });
+    if when.is(false) {
+        return;
+    }
+    // A thread reports only its first fault, so one condition needs no second test.
+    let when = when.ir();
+    if !trace::with(|tracer| tracer.faults.get(&when).is_some_and(|&scope| tracer.is_within(scope))) {
+        trace::with(|tracer| tracer.faults.insert(when, tracer.builder.scope()));
+        trace::push(Op::Fault { when, message: message.into() });
     }
 }
 

@@ -6,7 +6,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::panic::Location;
 
-use warploom_ir::{self as ir, Builder, Error, Op, ScopeId, Target};
+use warploom_ir::{self as ir, Builder, Error, Op, ScopeId, Target, Value};
 
 use crate::view::Place;
 use crate::{Signature, Val};
@@ -17,8 +17,12 @@ pub(crate) struct Tracer {
     pub(crate) has_grid: bool,
     pub(crate) is_specialized: bool,
     pub(crate) named_barriers: u32,
+    /// How many times it has `break` or `continue` so far.
+    pub(crate) jumps: u32,
     /// The entries of tables that layouts have looked up, by their place, with the block that read each.
     pub(crate) entries: HashMap<Place, (Option<ScopeId>, Val<u32>)>,
+    /// The conditions that are faults already, with the block that made each one.
+    pub(crate) faults: HashMap<Value, Option<ScopeId>>,
     /// The first line at which a thread ends early.
     first_exit: Option<ir::Location>,
     error: Option<Error>,
@@ -85,7 +89,9 @@ pub fn trace<P: Signature>(
         has_grid: false,
         is_specialized: false,
         named_barriers: 0,
+        jumps: 0,
         entries: HashMap::new(),
+        faults: HashMap::new(),
         first_exit: None,
         error: None,
     };
@@ -131,6 +137,13 @@ fn await_stores(kernel: &mut ir::Kernel) {
     }
 }
 
+impl Tracer {
+    /// Whether every thread that gets here has been through that block's statements so far.
+    pub(crate) fn is_within(&self, scope: Option<ScopeId>) -> bool {
+        scope.is_none_or(|scope| self.builder.is_open(scope))
+    }
+}
+
 pub(crate) fn serial() -> u32 {
     SERIAL.get().0
 }
@@ -156,6 +169,7 @@ pub(crate) fn push(op: Op) {
     let exit = matches!(op, Op::Exit).then_some(LINE.get().unwrap_or(Location::caller()));
     with(|tracer| {
         tracer.first_exit = tracer.first_exit.or(exit);
+        tracer.jumps += u32::from(matches!(op, Op::Break | Op::Continue));
         tracer.builder.push(op);
     });
 }

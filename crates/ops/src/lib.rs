@@ -8,6 +8,7 @@
 //! normalised, has at most 2³¹ − 2²⁴ elements.
 
 mod activation;
+pub mod attention;
 pub mod check;
 pub mod conv;
 pub mod elementwise;

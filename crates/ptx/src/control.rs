@@ -166,8 +166,8 @@ impl Emitter<'_> {
             emit!(self, "@{skip} bra {end}");
         }
         self.label(&top);
-        // A loop of tensor-core work is as unrolled as its author meant: more only costs registers and compile time.
-        if has_products(body) {
+        // A loop of tensor-core work or of TMA loads is as unrolled as its author meant: more only costs registers and compile time.
+        if has_tile_work(body) {
             emit!(self, ".pragma \"nounroll\"");
         }
         self.loops.push(LoopLabels { next: next.clone(), end: end.clone() });
@@ -229,8 +229,9 @@ impl Emitter<'_> {
     }
 }
 
-fn has_products(block: &Block) -> bool {
+fn has_tile_work(block: &Block) -> bool {
     block.iter().any(|statement| {
-        matches!(statement.op, Op::Mma { .. } | Op::Wgmma { .. }) || statement.op.blocks().any(has_products)
+        matches!(statement.op, Op::Mma { .. } | Op::Wgmma { .. } | Op::TmaLoad { .. })
+            || statement.op.blocks().any(has_tile_work)
     })
 }

@@ -52,6 +52,9 @@ pub struct Row {
     pub config: String,
     /// Relative to the `f64` reference.
     pub error: f64,
+    /// The baseline's, on the same inputs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline_error: Option<f64>,
     /// From a new plan to its first result: tracing, compiling and one run.
     pub first_ms: f64,
     pub us: f64,
@@ -152,14 +155,14 @@ fn table(rows: &[Row]) -> String {
     let columns = if rows.iter().any(|row| row.comparison.is_some()) { header.len() } else { 6 };
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).set_header(&header[..columns]);
-    for Row { name, config, error, first_ms, us, tflops, gb_s, comparison } in rows {
+    for Row { name, config, error, baseline_error, first_ms, us, tflops, gb_s, comparison } in rows {
         let rates = [(tflops, "TFLOP/s"), (gb_s, "GB/s")]
             .into_iter()
             .filter_map(|(rate, unit)| rate.map(|rate| format!("{rate:.*} {unit}", if rate < 10.0 { 3 } else { 0 })));
         let own = [
             name.clone(),
             config.clone(),
-            format!("{error:.1e}"),
+            baseline_error.map_or(format!("{error:.1e}"), |theirs| format!("{error:.1e} (its {theirs:.1e})")),
             format!("{first_ms:.0}"),
             format!("{us:.1}"),
             rates.collect(),

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use warploom::Device;
 
 use super::{Row, Timer};
-use crate::{gemm, rows};
+use crate::{attention, gemm, rows};
 
 /// An operator and its sizes.
 #[derive(Subcommand)]
@@ -18,6 +18,8 @@ pub enum Operator {
     /// The same for groups of rows, each with a w of its own
     #[command(alias = "grouped_gemm")]
     GroupedGemm(gemm::GroupedFlags),
+    /// Attention, or its gradients
+    Attention(attention::Flags),
     /// Softmax of each row
     Softmax(rows::Flags),
     /// Layer norm of each row, with a weight and a bias
@@ -37,6 +39,7 @@ pub enum Operator {
 
 pub enum Workload {
     Gemm(gemm::Workload),
+    Attention(attention::Workload),
     Rows(rows::Workload),
 }
 
@@ -45,6 +48,7 @@ impl Operator {
         let (kind, flags) = match self {
             Self::Gemm(flags) => return Workload::Gemm(flags.workload(device)),
             Self::GroupedGemm(flags) => return Workload::Gemm(flags.workload(device)),
+            Self::Attention(flags) => return Workload::Attention(flags.workload(device)),
             Self::Softmax(flags) => (rows::Kind::Softmax, flags),
             Self::LayerNorm(flags) => (rows::Kind::LayerNorm, flags),
             Self::RmsNorm(flags) => (rows::Kind::RmsNorm, flags),
@@ -60,6 +64,7 @@ impl Workload {
     pub fn name(&self) -> &str {
         match self {
             Self::Gemm(workload) => &workload.name,
+            Self::Attention(workload) => &workload.name,
             Self::Rows(workload) => &workload.name,
         }
     }
@@ -75,6 +80,7 @@ impl Workload {
     pub fn bench(&self, timer: &Timer) -> Result<Vec<Row>> {
         let rows = match self {
             Self::Gemm(workload) => workload.bench(timer),
+            Self::Attention(workload) => workload.bench(timer),
             Self::Rows(workload) => workload.bench(timer).map(|row| vec![row]),
         };
         rows.with_context(|| self.name().to_owned())
@@ -99,6 +105,10 @@ pub fn read(path: &Path, filters: &[String]) -> Result<(Vec<Workload>, Vec<Strin
             op if op == "gemm" || op == "grouped_gemm" => {
                 entry.remove("op");
                 Ok(serde_json::from_value(entry.into()).map(Workload::Gemm))
+            }
+            op if op == "attention" => {
+                entry.remove("op");
+                Ok(serde_json::from_value(entry.into()).map(Workload::Attention))
             }
             op if serde_json::from_value::<rows::Kind>(op.clone()).is_ok() => {
                 Ok(serde_json::from_value(entry.into()).map(Workload::Rows))

@@ -219,7 +219,7 @@ impl View<u32> {
         let place = self.places([[at]], Outside::Fault, wanted)[0];
         let known = trace::with(|tracer| {
             let &(scope, entry) = tracer.entries.get(&place)?;
-            scope.is_none_or(|scope| tracer.builder.is_open(scope)).then_some(entry)
+            tracer.is_within(scope).then_some(entry)
         });
         known.unwrap_or_else(|| {
             let entry = self.load_places(&[place])[0];

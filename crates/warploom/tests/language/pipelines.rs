@@ -122,6 +122,7 @@ fn misuse_is_refused() -> Outcome {
     refused("`release` belongs in the consumer", |p, _| { p.specialize(|| (), idle); p.release() });
     refused("`turn` belongs in the consumer", |p, _| p.turn(1, || ()));
     refused("before `specialize`", |p, _| p.specialize(|| _ = p.ring(1), idle));
+    refused("cannot `break`", |p, _| p.specialize(|| p.produce(|s| s.repeat(2, |_, _| when(some(), break_loop))), idle));
     refused("not 20", |p, _| p.set_producer_registers(20));
     refused("not 16", |_, _| (0..2).for_each(|_| _ = NamedBarriers::new(8, 64)));
     refused("not for 48", |_, _| _ = NamedBarriers::new(1, 48));

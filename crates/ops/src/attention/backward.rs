@@ -1,0 +1,204 @@
+//! The backward pass on a device.
+
+use std::fmt;
+
+use warploom_runtime::lang::{Half, Parameter};
+use warploom_runtime::{Argument, Arguments, Device, Result, Stream, TensorView, TensorViewMut, ensure};
+
+use super::batch::{Form, check_shape, is_aligned};
+use super::compiled::Compiled;
+use super::heuristic::{Model, Pass};
+use super::kernels::{LINE, attention_key_gradients, attention_query_gradients, attention_round, attention_statistics};
+use super::plan::{lend, volume};
+use super::{Attention, BackwardConfig, Batch};
+use crate::workspace::Workspace;
+
+/// The gradients of an [`Attention`]'s queries, keys and values, ready to run on a device.
+///
+/// The same inputs give the same bits, unless it may add [in any order](Self::in_any_order). Its kernels depend on no
+/// count of sequences or tokens, so one [`warm`](crate::warm) with the largest batch prepares for all smaller ones.
+pub struct Backward<T, I = ()> {
+    attention: Attention<T, I>,
+    config: Option<BackwardConfig>,
+    in_any_order: bool,
+    compiled: Compiled,
+    workspace: Workspace<f32>,
+}
+
+/// What the forward pass gave, and the gradient of its output.
+#[derive(Clone, Copy, Debug)]
+pub struct Saved<'a, T> {
+    out: TensorView<'a, T, 4>,
+    log_sum_exp: TensorView<'a, f32, 3>,
+    d_out: TensorView<'a, T, 4>,
+}
+
+/// What a backward run writes.
+#[derive(Debug)]
+#[must_use]
+pub struct Gradients<'a, T> {
+    tensors: [TensorViewMut<'a, T, 4>; 3],
+    workspace: Option<TensorViewMut<'a, f32>>,
+}
+
+impl<'a, T> Saved<'a, T> {
+    /// `d_out` has the shape of `out`.
+    pub fn new(
+        out: impl Into<TensorView<'a, T, 4>>,
+        log_sum_exp: impl Into<TensorView<'a, f32, 3>>,
+        d_out: impl Into<TensorView<'a, T, 4>>,
+    ) -> Self {
+        Self { out: out.into(), log_sum_exp: log_sum_exp.into(), d_out: d_out.into() }
+    }
+}
+
+impl<'a, T> Gradients<'a, T> {
+    /// Each has the shape of the tensor whose gradient it is.
+    pub fn new(
+        dq: impl Into<TensorViewMut<'a, T, 4>>,
+        dk: impl Into<TensorViewMut<'a, T, 4>>,
+        dv: impl Into<TensorViewMut<'a, T, 4>>,
+    ) -> Self {
+        Self { tensors: [dq.into(), dk.into(), dv.into()], workspace: None }
+    }
+
+    /// The caller's workspace in place of the plan's: dense, aligned to 16 bytes, and
+    /// [long enough](Backward::workspace_len).
+    pub fn workspace(self, tensor: impl Into<TensorViewMut<'a, f32>>) -> Self {
+        Self { workspace: Some(tensor.into()), ..self }
+    }
+}
+
+impl<T: Half, I: Parameter + 'static> Backward<T, I> {
+    pub(super) fn new(attention: Attention<T, I>, device: &Device) -> Self {
+        let (compiled, workspace) = (Compiled::new(device), Workspace::default());
+        Self { attention, config: None, in_any_order: false, compiled, workspace }
+    }
+
+    /// Lets blocks add up the queries' gradients in whatever order they finish, where that is faster. Those gradients'
+    /// last bits then differ from run to run.
+    #[must_use]
+    pub fn in_any_order(self) -> Self {
+        Self { in_any_order: true, ..self }
+    }
+
+    /// The plan with one configuration for every batch, in place of the model's choice.
+    #[must_use]
+    pub fn with_config(self, config: BackwardConfig) -> Self {
+        Self { config: Some(config), ..self }
+    }
+
+    fn model(&self, form: Form) -> Model<'_> {
+        let device = &self.compiled.device;
+        Model { layer: &self.attention.layer, form, target: device.target(), sms: device.sm_count() }
+    }
+
+    fn form(&self, batch: &Batch<T>) -> Result<(usize, Form)> {
+        let (sizes, form) = batch.check(&self.attention.layer)?;
+        ensure!(form.page.is_none() && !form.has_scales, "attention", "the backward pass takes no pages and no scales");
+        // The sinks are in the log-sum-exp already.
+        Ok((sizes.sequences, Form { has_sinks: false, ..form }))
+    }
+
+    fn choose(&self, form: Form) -> Result<BackwardConfig> {
+        let model = self.model(form);
+        let Some(config @ BackwardConfig { keys, queries }) = self.config else {
+            return Ok(model.backward(self.in_any_order));
+        };
+        ensure!(
+            queries.is_some() || self.in_any_order,
+            "attention",
+            "{config} adds in any order, which was not allowed"
+        );
+        model.check(Pass::Keys { adds_queries: queries.is_none() }, keys)?;
+        queries.map(|queries| model.check(Pass::Queries, queries)).transpose()?;
+        Ok(config)
+    }
+
+    /// The configuration that it uses for a batch whose output and its gradient are as aligned as the queries.
+    pub fn config(&self, batch: &Batch<T>) -> Result<BackwardConfig> {
+        self.choose(self.form(batch)?.1)
+    }
+
+    /// The model's choice for a batch, and then the other configurations that are worth a trial.
+    pub fn candidates(&self, batch: &Batch<T>) -> Result<Vec<BackwardConfig>> {
+        Ok(self.model(self.form(batch)?.1).backward_candidates(self.in_any_order))
+    }
+
+    /// The elements of workspace that a batch needs: two for each query of each head, and in any order a head's size more.
+    pub fn workspace_len(&self, batch: &Batch<T>) -> Result<usize> {
+        let (sequences, form) = self.form(batch)?;
+        Ok(Self::shapes(batch, sequences, self.choose(form)?, form).iter().map(|shape| volume(shape)).sum())
+    }
+
+    /// Those of the statistics, and of the sums of the queries' gradients. Both have their heads before their tokens.
+    fn shapes(batch: &Batch<T>, sequences: usize, config: BackwardConfig, form: Form) -> [[usize; 4]; 2] {
+        let ([rows, tokens, heads, size], line) = (batch.q.shape(), LINE as usize);
+        let lines = if form.packed_queries { tokens / line + sequences } else { tokens.div_ceil(line) };
+        [[rows, heads, lines, 2 * line], [rows * usize::from(config.queries.is_none()), heads, tokens, size]]
+    }
+
+    /// Puts the backward pass on a stream. The batch and the `inputs` are those of the forward pass.
+    pub fn run<'a>(
+        &self,
+        stream: &Stream,
+        batch: Batch<'a, T>,
+        inputs: impl Argument<'a, I>,
+        Saved { out, log_sum_exp, d_out }: Saved<T>,
+        Gradients { tensors: [dq, mut dk, mut dv], workspace }: Gradients<T>,
+    ) -> Result<()> {
+        let (Self { attention, compiled, .. }, (sequences, form)) = (self, self.form(&batch)?);
+        let (layer, [rows, tokens, heads, _]) = (&attention.layer, batch.q.shape());
+        check_shape("the output", out.shape(), [rows, tokens, heads, layer.sizes[1]])?;
+        check_shape("the output's gradient", d_out.shape(), out.shape())?;
+        check_shape("the log-sum-exp", log_sum_exp.shape(), [rows, heads, tokens])?;
+        for (name, gradient, tensor) in [("dq", &dq, batch.q), ("dk", &dk, batch.k), ("dv", &dv, batch.v)] {
+            check_shape(name, gradient.shape(), tensor.shape())?;
+        }
+        let form = Form {
+            aligned_inputs: form.aligned_inputs && is_aligned(out) && is_aligned(d_out),
+            aligned_outputs: [&dq, &dk, &dv].iter().all(|gradient| is_aligned(gradient.view())),
+            ..form
+        };
+        let (config, inputs) = (self.choose(form)?, Arguments::new(inputs));
+        if sequences == 0 {
+            return Ok(());
+        }
+
+        let (shapes, adds) = (Self::shapes(&batch, sequences, config, form), config.queries.is_none());
+        let [border, len] = [volume(&shapes[0]), volume(&shapes[0]).saturating_add(volume(&shapes[1]))];
+        lend(&self.workspace, workspace, stream, len, |workspace| {
+            let [statistics, sums] = workspace.split_at(0, border)?;
+            let (mut statistics, mut sums) =
+                (statistics.reshape(shapes[0])?, sums.reshape(shapes[1])?.permute([0, 2, 1, 3])?);
+            let name = if adds { "statistics and zeros" } else { "statistics" };
+            let first =
+                compiled.get(name, None, form, |target| attention_statistics::trace(target, layer, form, adds))?;
+            first.launch(stream, batch, out, d_out, log_sum_exp, statistics.view_mut(), sums.view_mut())?;
+
+            for wanted in self.model(form).launches(config.keys, adds) {
+                let kernel = compiled.get(wanted.name(), Some(config.keys), form, |target| {
+                    attention_key_gradients::trace(target, attention, config.keys, form, wanted)
+                })?;
+                let (sums, dk, dv) = (sums.view_mut(), dk.view_mut(), dv.view_mut());
+                kernel.launch(stream, batch, inputs.clone(), d_out, statistics.view(), sums, dk, dv)?;
+            }
+
+            let Some(queries) = config.queries else {
+                let last = compiled.get("round", None, form, |target| attention_round::trace(target, layer, form))?;
+                return last.launch(stream, batch, sums.view(), dq);
+            };
+            let last = compiled.get("queries", Some(queries), form, |target| {
+                attention_query_gradients::trace(target, attention, queries, form)
+            })?;
+            last.launch(stream, batch, inputs, d_out, statistics.view(), dq)
+        })
+    }
+}
+
+impl<T, I> fmt::Debug for Backward<T, I> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (attention, device) = (&self.attention, &self.compiled.device);
+        f.debug_struct("Backward").field("attention", attention).field("device", device).finish_non_exhaustive()
+    }
+}

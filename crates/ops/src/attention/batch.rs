@@ -1,0 +1,303 @@
+//! The tensors of one run, and the rules that they must keep.
+
+use warploom_runtime::lang::ir::Type;
+use warploom_runtime::lang::{Element, Float, Half, In, InOut, Parameter, Val};
+use warploom_runtime::{Argument, Binder, Result, TensorView, TensorViewMut, ensure};
+
+use super::MAX_TOKENS;
+use super::problem::Layer;
+
+/// The longest stride that TMA takes, in bytes.
+const MAX_STRIDE: usize = (1 << 40) - 16;
+
+/// Sequences of queries in `T`, and of keys and values in `C`: the same type, or an 8-bit float.
+///
+/// Each tensor is `[batch, tokens, heads, size]`, with any strides. It is fastest when a head's values are contiguous,
+/// and start and end on 16 bytes. Offsets, lengths and pages are read on the device, so one graph replays as they
+/// change. One that is out of range reaches no other memory, and fails the next synchronisation.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Batch<'a, T, C = T> {
+    pub(super) q: TensorView<'a, T, 4>,
+    pub(super) k: TensorView<'a, C, 4>,
+    pub(super) v: TensorView<'a, C, 4>,
+    pub(super) tables: Tables<'a>,
+    sinks: Option<TensorView<'a, f32>>,
+    seed: u64,
+}
+
+/// What says where each sequence's tokens are, and how they are stored.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Tables<'a> {
+    pub(super) query_offsets: Option<TensorView<'a, u32>>,
+    pub(super) key_offsets: Option<TensorView<'a, u32>>,
+    pub(super) key_lengths: Option<TensorView<'a, u32>>,
+    pub(super) pages: Option<TensorView<'a, u32, 2>>,
+    pub(super) scales: Option<[TensorView<'a, f32>; 2]>,
+}
+
+/// How much work a batch is. For packed sequences the lengths are means, and for a cache the keys are its capacity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sizes {
+    /// The sequences.
+    pub sequences: usize,
+    /// The queries of each.
+    pub queries: usize,
+    /// The keys of each.
+    pub keys: usize,
+}
+
+/// What a kernel must know of a run's tensors while it is traced.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Form {
+    pub(super) packed_queries: bool,
+    pub(super) packed_keys: bool,
+    pub(super) has_lengths: bool,
+    /// The tokens of a page.
+    pub(super) page: Option<u32>,
+    pub(super) has_scales: bool,
+    pub(super) has_sinks: bool,
+    pub(super) has_log_sum_exp: bool,
+    /// Whether the keys and values are 8-bit floats.
+    pub(super) is_narrow: bool,
+    /// Whether the inputs' heads are vectors of 16 bytes, which TMA can reach.
+    pub(super) aligned_inputs: bool,
+    pub(super) aligned_outputs: bool,
+}
+
+impl<'a, T: Half, C: Float> Batch<'a, T, C> {
+    /// One sequence for each index of the first axis, all of one length.
+    pub fn new(
+        q: impl Into<TensorView<'a, T, 4>>,
+        k: impl Into<TensorView<'a, C, 4>>,
+        v: impl Into<TensorView<'a, C, 4>>,
+    ) -> Self {
+        Self { q: q.into(), k: k.into(), v: v.into(), tables: Tables::default(), sinks: None, seed: 0 }
+    }
+
+    /// Packs the queries and the output, whose first axis is then 1: sequence `s` is tokens `offsets[s]` up to
+    /// `offsets[s + 1]`. Tokens outside all sequences are neither read nor written.
+    pub fn query_offsets(mut self, offsets: impl Into<TensorView<'a, u32>>) -> Self {
+        self.tables.query_offsets = Some(offsets.into());
+        self
+    }
+
+    /// Packs the keys and values, as [`Self::query_offsets`] does the queries.
+    pub fn key_offsets(mut self, offsets: impl Into<TensorView<'a, u32>>) -> Self {
+        self.tables.key_offsets = Some(offsets.into());
+        self
+    }
+
+    /// Makes the keys and values a cache, of which each sequence has so many tokens. The other slots are not read.
+    pub fn key_lengths(mut self, lengths: impl Into<TensorView<'a, u32>>) -> Self {
+        self.tables.key_lengths = Some(lengths.into());
+        self
+    }
+
+    /// Makes the cache `[pages, tokens of a page, heads, size]`. Row `s` of the table lists the pages of sequence `s`.
+    pub fn pages(mut self, table: impl Into<TensorView<'a, u32, 2>>) -> Self {
+        self.tables.pages = Some(table.into());
+        self
+    }
+
+    /// What the stored keys, and the stored values, of each of their heads are multiplied by.
+    pub fn scales(mut self, keys: impl Into<TensorView<'a, f32>>, values: impl Into<TensorView<'a, f32>>) -> Self {
+        self.tables.scales = Some([keys.into(), values.into()]);
+        self
+    }
+
+    /// One more score for each head of the queries, which takes its share of every softmax and has no value.
+    pub fn sinks(mut self, scores: impl Into<TensorView<'a, f32>>) -> Self {
+        self.sinks = Some(scores.into());
+        self
+    }
+
+    /// The seed of dropout, which is 0 without this. The backward pass needs the forward pass's.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = seed;
+        self
+    }
+
+    /// Its sizes and form, if its tensors agree with one another and with the layer.
+    pub(super) fn check(&self, layer: &Layer) -> Result<(Sizes, Form)> {
+        let (Self { q, k, v, tables, sinks, .. }, [key_size, value_size]) = (self, layer.sizes);
+        let ([batch, tokens, ..], [rows, slots, ..]) = (q.shape(), k.shape());
+        check_shape("q", q.shape(), [batch, tokens, layer.heads, key_size])?;
+        check_shape("k", k.shape(), [rows, slots, layer.kv_heads, key_size])?;
+        check_shape("v", v.shape(), [rows, slots, layer.kv_heads, value_size])?;
+        sinks.map_or(Ok(()), |sinks| check_shape("the sinks", sinks.shape(), [layer.heads]))?;
+        let (sizes, form) = tables.check::<T, C>(q.shape(), k.shape())?;
+        let most = 2 * MAX_TOKENS / layer.group().max(2) as usize;
+        ensure!(tokens <= most, "attention", "q has {tokens} tokens, and with these heads the limit is {most}");
+        let aligned_inputs = is_aligned(*q) && is_aligned(*k) && is_aligned(*v);
+        Ok((sizes, Form { has_sinks: sinks.is_some(), aligned_inputs, ..form }))
+    }
+}
+
+impl Tables<'_> {
+    /// The sizes and the form that they give to queries and keys of these shapes.
+    pub(super) fn check<T: Half, C: Float>(&self, queries: [usize; 4], keys: [usize; 4]) -> Result<(Sizes, Form)> {
+        let (Self { query_offsets, key_offsets, key_lengths, pages, scales }, [rows, slots, heads, _]) = (*self, keys);
+        let is_narrow = matches!(C::TYPE, Type::E4M3 | Type::E5M2);
+        let (own, stored) = (T::TYPE, C::TYPE);
+        ensure!(
+            is_narrow || own == stored,
+            "attention",
+            "keys for {own} queries are {own}, e4m3 or e5m2, not {stored}"
+        );
+        let (sequences, queries) = sequences_of("queries", queries, query_offsets)?;
+        let (key_sequences, keys) = match pages.map(|table| table.shape()) {
+            Some([sequences, width]) => {
+                ensure!(key_lengths.is_some(), "attention", "a paged cache needs its `key_lengths`");
+                let is_possible = (1..=MAX_TOKENS).contains(&slots) && width <= MAX_TOKENS / slots;
+                ensure!(is_possible, "attention", "a sequence cannot have {width} pages of {slots} tokens");
+                (sequences, width * slots)
+            }
+            None => sequences_of("keys", [rows, slots, 0, 0], key_offsets)?,
+        };
+        let is_mixed = key_offsets.is_some() && key_lengths.is_some();
+        ensure!(!is_mixed, "attention", "the keys have offsets or lengths, and not both");
+        ensure!(
+            sequences == key_sequences,
+            "attention",
+            "there are {sequences} sequences of queries, and {key_sequences} of keys"
+        );
+        key_lengths.map_or(Ok(()), |lengths| check_shape("the lengths", lengths.shape(), [sequences]))?;
+        scales.iter().flatten().try_for_each(|scales| check_shape("the scales", scales.shape(), [heads]))?;
+        let form = Form {
+            packed_queries: query_offsets.is_some(),
+            packed_keys: key_offsets.is_some(),
+            has_lengths: key_lengths.is_some(),
+            page: pages.map(|_| slots as u32),
+            has_scales: scales.is_some(),
+            is_narrow,
+            ..Form::default()
+        };
+        Ok((Sizes { sequences, queries, keys }, form))
+    }
+}
+
+/// The sequences in a tensor, and their mean length.
+fn sequences_of(
+    name: &str,
+    [batch, tokens, ..]: [usize; 4],
+    offsets: Option<TensorView<u32>>,
+) -> Result<(usize, usize)> {
+    ensure!(tokens <= MAX_TOKENS, "attention", "there are {tokens} {name}, and the limit is {MAX_TOKENS}");
+    let Some(offsets) = offsets else { return Ok((batch, tokens)) };
+    ensure!(batch == 1, "attention", "packed {name} are [1, tokens, heads, size], and the first axis has {batch}");
+    let count = offsets.len();
+    ensure!((1..=MAX_TOKENS).contains(&count), "attention", "{name} have 1 to {MAX_TOKENS} offsets, not {count}");
+    Ok((count - 1, tokens.div_ceil((count - 1).max(1))))
+}
+
+pub(super) fn check_shape<const R: usize>(name: &str, given: [usize; R], wanted: [usize; R]) -> Result<()> {
+    ensure!(given == wanted, "attention", "the shape of {name} is {given:?}, and must be {wanted:?}");
+    Ok(())
+}
+
+/// Whether its heads are whole, aligned vectors of 16 bytes, in a tensor that TMA can describe.
+pub(super) fn is_aligned<T: Element>(tensor: TensorView<T, 4>) -> bool {
+    let (shape, strides) = (tensor.shape(), tensor.strides());
+    let suits =
+        |elements: usize| elements <= MAX_STRIDE / size_of::<T>() && (elements * size_of::<T>()).is_multiple_of(16);
+    !tensor.is_empty()
+        && tensor.address().is_multiple_of(16)
+        && strides[3] == 1
+        && suits(shape[3])
+        && (0..3).all(|axis| shape[axis] == 1 || suits(strides[axis]))
+}
+
+/// A tensor that a run may lack. The kernel then has an empty one.
+pub(super) struct Optional<V>(pub(super) Option<V>);
+
+fn bind_empty(binder: &mut Binder, rank: usize) {
+    (0..=2 * rank).for_each(|_| _ = binder.scalar(0u64));
+}
+
+// SAFETY: it binds a tensor's scalars. Those of an empty one let the kernel reach no memory.
+unsafe impl<'a, 'b: 'a, T: Element, const R: usize> Argument<'a, In<T, R>> for Optional<TensorView<'b, T, R>> {
+    fn bind(self, binder: &mut Binder<'a>) {
+        const { assert!(R > 0, "a scalar cannot be empty") };
+        match self.0 {
+            Some(view) => _ = binder.tensor(view),
+            None => bind_empty(binder, R),
+        }
+    }
+}
+
+// SAFETY: as above.
+unsafe impl<'a, 'b: 'a, T: Element, const R: usize> Argument<'a, InOut<T, R>> for Optional<TensorViewMut<'b, T, R>> {
+    fn bind(self, binder: &mut Binder<'a>) {
+        const { assert!(R > 0, "a scalar cannot be empty") };
+        match self.0 {
+            Some(view) => _ = binder.tensor_mut(view),
+            None => bind_empty(binder, R),
+        }
+    }
+}
+
+/// [`Tables`], as a kernel has them.
+pub(super) struct DeviceTables {
+    pub(super) query_offsets: In<u32>,
+    pub(super) key_offsets: In<u32>,
+    pub(super) key_lengths: In<u32>,
+    pub(super) pages: In<u32, 2>,
+    pub(super) scales: [In<f32>; 2],
+}
+
+impl Parameter for DeviceTables {
+    fn declare(_: &str) -> Self {
+        Self {
+            query_offsets: In::declare("query_offsets"),
+            key_offsets: In::declare("key_offsets"),
+            key_lengths: In::declare("key_lengths"),
+            pages: In::declare("pages"),
+            scales: ["key_scales", "value_scales"].map(In::declare),
+        }
+    }
+}
+
+// SAFETY: it binds what `DeviceTables` declares, in that order.
+unsafe impl<'a, 'b: 'a> Argument<'a, DeviceTables> for Tables<'b> {
+    fn bind(self, binder: &mut Binder<'a>) {
+        [self.query_offsets, self.key_offsets, self.key_lengths]
+            .into_iter()
+            .for_each(|table| Optional(table).bind(binder));
+        Optional(self.pages).bind(binder);
+        (0..2).for_each(|index| Optional(self.scales.map(|scales| scales[index])).bind(binder));
+    }
+}
+
+/// A [`Batch`], as a kernel has it.
+pub(super) struct DeviceBatch<T, C = T> {
+    pub(super) q: In<T, 4>,
+    pub(super) k: In<C, 4>,
+    pub(super) v: In<C, 4>,
+    pub(super) tables: DeviceTables,
+    pub(super) sinks: In<f32>,
+    pub(super) seed: Val<u64>,
+}
+
+impl<T: Element, C: Element> Parameter for DeviceBatch<T, C> {
+    fn declare(name: &str) -> Self {
+        Self {
+            q: In::declare("q"),
+            k: In::declare("k"),
+            v: In::declare("v"),
+            tables: DeviceTables::declare(name),
+            sinks: In::declare("sinks"),
+            seed: Val::declare("seed"),
+        }
+    }
+}
+
+// SAFETY: it binds what `DeviceBatch` declares, in that order.
+unsafe impl<'a, 'b: 'a, T: Element, C: Element> Argument<'a, DeviceBatch<T, C>> for Batch<'b, T, C> {
+    fn bind(self, binder: &mut Binder<'a>) {
+        binder.tensor(self.q).tensor(self.k).tensor(self.v);
+        self.tables.bind(binder);
+        Optional(self.sinks).bind(binder);
+        binder.scalar(self.seed);
+    }
+}

@@ -1,0 +1,293 @@
+//! The choice of configurations, from the limits of the hardware and a rough model of its speed.
+
+use warploom_runtime::lang::{Feature, Target};
+use warploom_runtime::{Result, ensure};
+
+use super::batch::Form;
+use super::config::MAX_SPLITS;
+use super::kernels::{LINE, Wanted, box_rows, multiplied, stored};
+use super::problem::Layer;
+use super::{BackwardConfig, Config, Sizes, Tier};
+
+/// The MiB of a band of heads: a third of an H100's L2 cache.
+const BAND: u32 = 16;
+/// What barriers and alignment take of a block's shared memory, and the driver of each block's.
+const OVERHEAD: u32 = 1024;
+/// The most blocks for each multiprocessor that splits make.
+const BLOCKS_PER_SM: u32 = 2;
+
+/// A kernel that takes a configuration.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Pass {
+    Forward,
+    Queries,
+    Keys { adds_queries: bool },
+}
+
+/// A layer, its tensors' form, and where it runs.
+#[derive(Clone, Copy)]
+pub(super) struct Model<'a> {
+    pub(super) layer: &'a Layer,
+    pub(super) form: Form,
+    pub(super) target: Target,
+    pub(super) sms: u32,
+}
+
+fn hopper(tile: [u32; 2], warpgroups: u32, stages: u32, buffers: u32) -> Config {
+    Config { tile, stages, band: BAND, tier: Tier::Hopper { warpgroups, buffers, cluster: 1 } }
+}
+
+fn portable(tile: [u32; 2], warps: [u32; 2], stages: u32) -> Config {
+    Config { tile, stages, band: BAND, tier: Tier::Portable { warps, splits: 1 } }
+}
+
+impl Model<'_> {
+    /// Whether TMA can load the tensors, and `wgmma` multiply them.
+    fn suits_hopper(&self) -> bool {
+        let Form { aligned_inputs, page, is_narrow, .. } = self.form;
+        self.target.has(Feature::Wgmma)
+            && aligned_inputs
+            && page.is_none_or(|page| page.is_multiple_of(8))
+            && !is_narrow
+    }
+
+    /// The launches of the kernel for the keys' and values' gradients: one, if both fit in its registers.
+    pub(super) fn launches(&self, config: Config, queries: bool) -> Vec<Wanted> {
+        let both = Wanted { queries, keys: true, values: true };
+        if config.registers_for(self.layer.sizes.map(multiplied).iter().sum()) <= 160 {
+            return vec![both];
+        }
+        vec![Wanted { values: false, ..both }, Wanted { queries: false, keys: false, ..both }]
+    }
+
+    /// The columns of all that a thread holds at once, as `f32` sums.
+    fn columns(&self, pass: Pass, config: Config) -> u32 {
+        let ([depth, width], [_, step]) = (self.layer.sizes.map(multiplied), config.accumulator());
+        match pass {
+            Pass::Forward => width + step + step / 2,
+            Pass::Queries => depth + 2 * step,
+            Pass::Keys { .. } if self.launches(config, false).len() == 1 => depth + width + 2 * step,
+            Pass::Keys { .. } => depth.max(width) + 2 * step,
+        }
+    }
+
+    fn shared_bytes(&self, pass: Pass, config: Config) -> u32 {
+        let (Config { tile: [rows, step], stages, .. }, [depth, width]) = (config, self.layer.sizes.map(stored));
+        let buffers = if let Tier::Hopper { buffers, .. } = config.tier { buffers } else { 1 };
+        let streamed = stages * step * (depth + width) * if self.form.is_narrow { 1 } else { 2 };
+        let held = 2 * buffers * rows * if pass == Pass::Forward { depth } else { depth + width };
+        let others = match (pass, config.teams()) {
+            (Pass::Forward, [_, across @ (2..)]) => across * rows * 164,
+            (Pass::Keys { adds_queries }, [down, _]) => {
+                let statistics = (stages * step.next_multiple_of(8 * LINE) * 8).next_multiple_of(1024);
+                statistics + u32::from(adds_queries) * (4 * rows * step + down * 8192)
+            }
+            _ => 0,
+        };
+        held + streamed + others + OVERHEAD
+    }
+
+    /// Refuses a configuration that cannot run these tensors, or does not fit.
+    pub(super) fn check(&self, pass: Pass, config: Config) -> Result<Config> {
+        let (config, target) = (config.checked(self.target)?, self.target);
+        ensure!(
+            !config.is_hopper() || self.suits_hopper(),
+            "attention",
+            "{config} takes no 8-bit cache, no empty tensor, and only pages of 8 tokens and heads of 16 bytes, or multiples"
+        );
+        let shares_pages =
+            self.form.page.is_none_or(|page| box_rows(page, config.tile[1]).is_multiple_of(8 * config.cluster()));
+        ensure!(!config.is_hopper() || shares_pages, "attention", "{config}: a cluster cannot share so small a page");
+        let is_plain = config.teams()[1] * config.splits() * config.cluster() == 1;
+        ensure!(
+            pass == Pass::Forward || is_plain,
+            "attention",
+            "{config}: the backward pass splits only a tile's rows"
+        );
+        if pass == (Pass::Keys { adds_queries: true }) {
+            let (queries, [warpgroups, _], depth) = (config.tile[1], config.teams(), multiplied(self.layer.sizes[0]));
+            let is_shared_out = queries.is_multiple_of(64 * warpgroups)
+                || queries.is_multiple_of(64) && depth.is_multiple_of(64 * warpgroups);
+            ensure!(
+                config.is_hopper() && is_shared_out,
+                "attention",
+                "{config} cannot add up the queries' gradients: each warpgroup needs 64 of their rows or columns"
+            );
+        }
+        config.check_sums(self.columns(pass, config))?;
+        let (needs, has) = (self.shared_bytes(pass, config), target.shared_bytes());
+        ensure!(needs <= has, "attention", "{config} takes {needs} bytes of shared memory, and {target} has {has}");
+        Ok(config)
+    }
+
+    /// Whether a configuration runs with no spills. Closures, dropout and unaligned addresses need more registers.
+    fn is_roomy(&self, pass: Pass, config: Config) -> bool {
+        let extra = config.registers_for(config.accumulator()[1]) * u32::from(self.layer.is_elaborate());
+        let spare = if config.is_hopper() { 32 } else { 56 };
+        self.check(pass, config).is_ok()
+            && config.registers_for(self.columns(pass, config)) + extra + spare <= config.registers()
+    }
+
+    /// The first of some configurations that is roomy, or else the last that runs.
+    fn first(&self, pass: Pass, configs: impl IntoIterator<Item = Config>) -> Option<Config> {
+        let configs = Vec::from_iter(configs.into_iter().filter(|&config| self.check(pass, config).is_ok()));
+        configs.iter().find(|&&config| self.is_roomy(pass, config)).or(configs.last()).copied()
+    }
+
+    /// Hopper's configurations for so many warpgroups, the best first.
+    fn hoppers(warpgroups: u32, steps: &[u32]) -> impl Iterator<Item = Config> {
+        steps
+            .iter()
+            .flat_map(move |&step| [2, 1].map(|buffers| hopper([64 * warpgroups, step], warpgroups, 2, buffers)))
+    }
+
+    /// The portable ones whose warps all go down the tile, the best first.
+    fn portables(&self) -> impl Iterator<Item = Config> {
+        let steps: &[u32] = if self.form.aligned_inputs { &[64, 32, 16] } else { &[16] };
+        [4, 2]
+            .into_iter()
+            .flat_map(move |warps| steps.iter().map(move |&step| portable([16 * warps, step], [warps, 1], 2)))
+    }
+
+    /// The few among which the forward pass chooses, with no splits yet.
+    pub(super) fn forward_set(&self) -> Vec<Config> {
+        let first = |configs: Vec<Config>| self.first(Pass::Forward, configs);
+        let narrow = |down: u32| {
+            let shapes = [(64, 3), (64, 2), (32, 2)].into_iter();
+            first(
+                shapes
+                    .map(|(step, stages)| portable([16 * down, step], [down, (4 / down).min(step / 16)], stages))
+                    .collect(),
+            )
+        };
+        let wide = first(Self::hoppers(2, &[128, 80, 64, 32]).collect());
+        let decoding = [1, 2].map(|down| narrow(down).filter(|_| self.form.aligned_inputs));
+        [wide, first(self.portables().collect())].into_iter().chain(decoding).flatten().collect()
+    }
+
+    /// The most rows of partial results that the model's splits can give.
+    pub(super) fn most_split_rows(&self) -> usize {
+        let rows =
+            self.forward_set().into_iter().filter(|config| !config.is_hopper()).map(|config| config.tile[0]).max();
+        (self.sms * BLOCKS_PER_SM * rows.unwrap_or(0)) as usize
+    }
+
+    /// The keys that a query tile of so many rows takes in, on average.
+    fn keys_seen(&self, sizes: Sizes, rows: f64) -> f64 {
+        let (queries, keys, mask) = (sizes.queries as f64, sizes.keys as f64, self.layer.mask);
+        let level = if mask.align == super::Align::TopLeft { queries / 2.0 } else { keys - queries / 2.0 };
+        let reach = |side: Option<usize>, all: f64| side.map_or(all, |side| all.min(side as f64 + rows / 2.0));
+        (reach(mask.left, level) + reach(mask.right, keys - level)).clamp(1.0, keys.max(1.0))
+    }
+
+    /// The configuration with its splits, and its cycles.
+    fn timed(&self, config: Config, sizes: Sizes) -> (Config, f64) {
+        let (layer, [rows, step], sms) = (self.layer, config.tile.map(f64::from), f64::from(self.sms));
+        let spread = if config.is_hopper() { 1.0 } else { f64::from(layer.group()) };
+        let tiles =
+            (sizes.sequences * layer.heads) as f64 / spread * (sizes.queries as f64 * spread / rows).ceil().max(1.0);
+        let steps = (self.keys_seen(sizes, rows / spread) / step).ceil();
+        let size = f64::from(layer.sizes.map(multiplied).iter().sum::<u32>());
+
+        // Splits fill the device once, while each keeps a few steps.
+        let fitting = (self.target.shared_bytes() + OVERHEAD) / self.shared_bytes(Pass::Forward, config);
+        let blocks = sms * f64::from(if config.is_hopper() { 1 } else { fitting.clamp(1, BLOCKS_PER_SM) });
+        let most = if config.is_hopper() { 1.0 } else { f64::from(MAX_SPLITS) };
+        let splits = (blocks / tiles.max(1.0)).min(steps / 4.0).floor().clamp(1.0, most);
+
+        // A multiprocessor's operations in a cycle, and the bytes that it can take from the L2 cache.
+        let (operations, bytes) = (if config.is_hopper() { 3000.0 } else { 1300.0 }, 32.0);
+        let each = (2.0 * rows * step * size / operations).max(2.0 * step * size / bytes);
+        let merge = if splits > 1.0 { 4000.0 } else { 0.0 };
+        (config.split(splits as u32), (tiles * splits / sms).ceil() * ((steps / splits).ceil() + 1.0) * each + merge)
+    }
+
+    pub(super) fn forward(&self, sizes: Sizes) -> Config {
+        let timed = self.forward_set().into_iter().map(|config| self.timed(config, sizes));
+        timed.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(portable([16, 16], [1, 1], 2), |(config, _)| config)
+    }
+
+    pub(super) fn backward(&self, in_any_order: bool) -> BackwardConfig {
+        let first = |pass| {
+            let wide = self.first(pass, Self::hoppers(2, &[128, 64, 32]));
+            wide.or(self.first(pass, self.portables())).unwrap_or(portable([16, 16], [1, 1], 2))
+        };
+        let adding = Pass::Keys { adds_queries: true };
+        match Self::hoppers(2, &[128, 64]).find(|&config| in_any_order && self.is_roomy(adding, config)) {
+            Some(keys) => BackwardConfig { keys, queries: None },
+            None => {
+                BackwardConfig { keys: first(Pass::Keys { adds_queries: false }), queries: Some(first(Pass::Queries)) }
+            }
+        }
+    }
+
+    /// All of one kernel's that are worth a trial.
+    fn trials(&self, pass: Pass) -> Vec<Config> {
+        let mut all = Vec::new();
+        for stages in [2, 3] {
+            for (warpgroups, buffers) in [(2, 1), (2, 2), (3, 1), (3, 2)] {
+                all.extend(
+                    [32, 64, 80, 96, 128, 176].map(|step| hopper([64 * warpgroups, step], warpgroups, stages, buffers)),
+                );
+            }
+            for (rows, warps) in [(64, 4), (128, 4), (128, 8)].into_iter().filter(|_| !self.suits_hopper()) {
+                all.extend([16, 32, 64, 128].map(|step| portable([rows, step], [warps, 1], stages)));
+            }
+        }
+        all.retain(|&config| self.is_roomy(pass, config));
+        // A step far shorter than the longest that fits never wins.
+        let longest =
+            |like: &Config| all.iter().filter(|other| other.tile[0] == like.tile[0]).map(|other| other.tile[1]).max();
+        all.iter().filter(|config| Some(2 * config.tile[1]) > longest(config)).copied().collect()
+    }
+
+    /// The default, and then the others that are worth a trial.
+    pub(super) fn forward_candidates(&self, sizes: Sizes) -> Vec<Config> {
+        let default = self.forward(sizes);
+        let others = if default.teams()[1] * default.splits() > 1 {
+            let splits = |config: Config| {
+                let own = self.timed(config, sizes).0.splits();
+                [own.div_ceil(2), own, (2 * own).min(MAX_SPLITS)].map(|splits| config.split(splits))
+            };
+            let shapes = [1, 2].into_iter().flat_map(|longer| [2, 3, 4].map(|stages| (longer, stages)));
+            let shapes = shapes.map(|(longer, stages)| Config {
+                tile: [default.tile[0], longer * default.tile[1]],
+                stages,
+                ..default
+            });
+            shapes.filter(|&config| self.is_roomy(Pass::Forward, config)).flat_map(splits).collect()
+        } else {
+            let paired = |config: Config| match config.tier {
+                Tier::Hopper { warpgroups, buffers, .. } => {
+                    Config { tier: Tier::Hopper { warpgroups, buffers, cluster: 2 }, ..config }
+                }
+                Tier::Portable { .. } => config,
+            };
+            self.trials(Pass::Forward).into_iter().flat_map(|config| [config, paired(config)]).collect()
+        };
+        distinct(default, others)
+    }
+
+    /// The default, and then that with each other choice for one of its kernels.
+    pub(super) fn backward_candidates(&self, in_any_order: bool) -> Vec<BackwardConfig> {
+        let ordered = self.backward(false);
+        let keys =
+            self.trials(Pass::Keys { adds_queries: false }).into_iter().map(|keys| BackwardConfig { keys, ..ordered });
+        let queries =
+            self.trials(Pass::Queries).into_iter().map(|queries| BackwardConfig { queries: Some(queries), ..ordered });
+        let adding = self.trials(Pass::Keys { adds_queries: true }).into_iter().filter(|_| in_any_order);
+        distinct(
+            self.backward(in_any_order),
+            adding.map(|keys| BackwardConfig { keys, queries: None }).chain(keys).chain(queries).collect(),
+        )
+    }
+}
+
+fn distinct<C: PartialEq>(first: C, others: Vec<C>) -> Vec<C> {
+    others.into_iter().fold(vec![first], |mut all, config| {
+        if !all.contains(&config) {
+            all.push(config);
+        }
+        all
+    })
+}

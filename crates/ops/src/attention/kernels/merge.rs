@@ -1,0 +1,62 @@
+//! Joins the results of the blocks that have shared a sequence's keys, in a fixed order.
+
+use std::f32::consts::{LN_2, LOG2_E};
+
+use warploom_runtime::lang::{
+    Half, In, Out, Val, Var, WARP, block_index, kernel, lane_index, overlap_launch, set_block, set_grid, thread_index,
+    unroll,
+};
+
+use super::softmax::finite;
+use crate::attention::batch::Form;
+use crate::attention::problem::Layer;
+
+/// A block takes one head of one query, and each thread one column. A warp's lanes weigh as many splits at once.
+#[kernel]
+pub(in crate::attention) fn attention_merge<T: Half>(
+    parts: In<f32, 5>,
+    logarithms: In<f32, 4>,
+    query_offsets: In<u32>,
+    out: Out<T, 4>,
+    log_sum_exp: Out<f32, 3>,
+    #[constant] layer: &Layer,
+    #[constant] form: Form,
+) {
+    let ([batch, tokens, ..], splits) = (out.shape(), parts.shape()[0]);
+    let (heads, size) = (layer.heads as u32, layer.sizes[1] as u32);
+    let parts = parts.with_shape([splits, batch, tokens, heads.into(), size.into()]).with_dense_strides();
+    set_block([size.next_multiple_of(WARP)]);
+    set_grid([batch * tokens * heads]);
+    let (row, column) = (block_index() / heads, thread_index());
+    let (sequence, token, head) = (row / tokens.max(1), row % tokens.max(1), block_index() % heads);
+
+    // SAFETY: no thread has touched global memory yet.
+    unsafe { overlap_launch() };
+    if form.packed_queries && (token < query_offsets[0] || token >= query_offsets[query_offsets.len() - 1]) {
+        return;
+    }
+    let (shift, total, sum) = (Var::new(f32::NEG_INFINITY), Var::new(0.0f32), Var::new(0.0f32));
+    for first in (0..splits).step_by(WARP) {
+        let load = |split: Val<u32>| {
+            parts.load_where([split, sequence, token, head, column], (split < splits) & (column < size))
+        };
+        let values = Vec::from_iter((0..WARP).map(|lane| load(first + lane)));
+        let own = first + lane_index();
+        let logarithm = logarithms.load_where([own, sequence, head, token], own < splits) * LOG2_E;
+        let logarithm = (own < splits).select(logarithm, f32::NEG_INFINITY);
+        let highest = logarithm.warp_reduce(Val::max).max(shift);
+        let [weight, correction] = [logarithm, shift.get()].map(|power| (power - finite(highest)).fast_exp2());
+        shift = highest;
+        total = total.get().mul_add(correction, weight.warp_reduce(std::ops::Add::add));
+        sum *= correction;
+        for (lane, value) in unroll((0u32..).zip(values)) {
+            sum = value.mul_add(weight.shuffle(lane), sum);
+        }
+    }
+    if column < size {
+        out[[sequence, token, head, column]] = (total == 0.0).select(0.0, sum / total).cast::<T>();
+    }
+    if form.has_log_sum_exp && column == 0 {
+        log_sum_exp[[sequence, head, token]] = (finite(shift.get()) + total.get().fast_log2()) * LN_2;
+    }
+}

@@ -1,0 +1,200 @@
+//! The portable forward pass, which is also every tier's decode. A block takes one tile, whose rows are all the heads
+//! that share a head of keys, so that few queries still read each key once. With few rows its warps share out the keys,
+//! and with few tiles several blocks do.
+
+use std::f32::consts::LN_2;
+
+use warploom_runtime::lang::{
+    Dim, Distribution, Float, Half, InOut, MmaOperand, Out, Parameter, ReadWrite, SharedTile, Tile, Val, Window,
+    block_coordinates, block_size, device, kernel, shared, sync_block, unroll,
+};
+
+use super::feed::{Feed, Tokens};
+use super::scoring::{Place, Scoring, Sight};
+use super::sequences::{Side, Span, by_token};
+use super::softmax::{Softmax, finite};
+use super::work::{Cut, Item, Work};
+use super::{declared, multiplied};
+use crate::attention::batch::{DeviceBatch, Form};
+use crate::attention::{Attention, Config};
+
+/// The columns in which warps add up their sums.
+const PIECE: u32 = 32;
+
+/// Shared memory in which the warps across a tile, which have each seen other keys, meet.
+struct Meeting {
+    /// Warps by rows.
+    logarithms: InOut<f32, 2>,
+    /// Warps by rows by columns, with a gap that spreads the rows over the banks.
+    sums: InOut<f32, 3>,
+    config: Config,
+    corner: [Val<u32>; 2],
+}
+
+impl Meeting {
+    fn new(config: Config, corner: [Val<u32>; 2]) -> Self {
+        let (warps, rows) = (config.teams()[1], config.tile[0]);
+        Self { logarithms: shared([warps, rows]), sums: shared([warps, rows, PIECE + 8]), config, corner }
+    }
+
+    fn own(&self) -> Val<u32> {
+        self.corner[1] / self.config.accumulator()[1]
+    }
+
+    /// This warp's factors, and the log-sum-exp, over all warps' keys.
+    fn join(&self, [factors, own]: [Tile<f32>; 2]) -> [Tile<f32>; 2] {
+        let window = |warp: Val<u32>| self.logarithms.t().window((self.corner[0], warp), own.shape());
+        window(self.own()).store(&own);
+        sync_block();
+        let all = Vec::from_iter((0..self.config.teams()[1]).map(|warp| window(warp.into()).load(own.distribution())));
+        let shift = all.iter().fold(own.clone(), |highest, other| highest.max(other)).map(finite);
+        let sum =
+            all.iter().fold(shift.map(|_| 0.0.into()), |sum: Tile<f32>, other| sum + (other - &shift).fast_exp2());
+        let total = shift + sum.fast_log2();
+        [factors * (own - total.map(finite)).fast_exp2(), total]
+    }
+
+    /// Stores the sum of all warps' sums.
+    fn add_up<O: Float>(&self, window: &Window<O, ReadWrite>, sums: &Tile<f32>) {
+        let [rows, columns] = sums.shape();
+        let width = PIECE.min(1 << columns.trailing_zeros());
+        let spread = Distribution::coalesced([self.config.tile[0], width], block_size(), 4);
+        let of_warp = |warp: Val<u32>| self.sums.transform(|layout| layout.freeze(0, warp));
+        for column in (0..columns).step_by(width as usize) {
+            of_warp(self.own())
+                .window((self.corner[0], 0), [rows, width])
+                .store(&sums.piece([0, column], [rows, width]));
+            sync_block();
+            let part = |warp: u32| of_warp(warp.into()).window([0, 0], spread.shape()).load(&spread);
+            let total = (1..self.config.teams()[1]).fold(part(0), |total, warp| total + part(warp));
+            window.part([0, column], spread.shape()).store(&total.cast());
+            sync_block();
+        }
+    }
+}
+
+/// Stored keys or values, as the second factor of a product.
+fn factor<T: Half, C: Float>(tile: &SharedTile<C>) -> Tile<T> {
+    tile.load(&Distribution::warp_fragment_b(tile.shape())).cast()
+}
+
+#[kernel]
+pub(in crate::attention) fn attention_portable<T: Half, C: Float, I>(
+    batch: DeviceBatch<T, C>,
+    inputs: I,
+    out: Out<T, 4>,
+    log_sum_exp: Out<f32, 3>,
+    #[constant] attention: &Attention<T, I>,
+    #[constant] config: Config,
+    #[constant] form: Form,
+) where
+    I: Parameter + 'static,
+{
+    attend(batch, &inputs, (out, log_sum_exp), 1.into(), attention, config, form);
+}
+
+/// Its outputs have the whole batch for each of the `splits`, one after another.
+#[kernel]
+pub(in crate::attention) fn attention_share<T: Half, C: Float, I>(
+    batch: DeviceBatch<T, C>,
+    inputs: I,
+    out: Out<f32, 4>,
+    logarithms: Out<f32, 3>,
+    splits: Val<u32>,
+    #[constant] attention: &Attention<T, I>,
+    #[constant] config: Config,
+    #[constant] form: Form,
+) where
+    I: Parameter + 'static,
+{
+    attend(batch, &inputs, (out, logarithms), splits.max(1), attention, config, form);
+}
+
+#[device]
+fn attend<T: Half, C: Float, I, O: Float>(
+    batch: DeviceBatch<T, C>,
+    inputs: &I,
+    (out, log_sum_exp): (Out<O, 4>, Out<f32, 3>),
+    splits: Val<u32>,
+    attention: &Attention<T, I>,
+    config: Config,
+    form: Form,
+) {
+    let layer = &attention.layer;
+    let ([tile_rows, tile_keys], [rows, keys], group) = (config.tile, config.accumulator(), layer.group());
+    let ([key_size, value_size], [depth, columns]) = (layer.sizes, layer.sizes.map(multiplied));
+    let (batch, out) = (batch.declared(layer, form), declared(out, [layer.heads, value_size], form.aligned_outputs));
+    let sequences = batch.sequences(form);
+
+    let feed = Feed::new(config, columns + keys, false);
+    let cut = Cut { side: Side::Queries, heads: layer.kv_heads as u32, spread: group, rows: tile_rows };
+    let work = Work::new(&sequences, cut, layer, config, splits);
+    let q_tiles = Tokens::new(&feed.held, tile_rows, key_size);
+    let [k_tiles, v_tiles] = layer.sizes.map(|size| Tokens::<C>::new(&feed.steps, tile_keys, size));
+    let (corner @ [down, across], split) = (feed.corner(), block_coordinates::<2>()[1] % splits);
+    let meeting = (keys < tile_keys).then(|| Meeting::new(config, corner));
+    let tiles = |item: &Item| Sight::new(layer, item.sequence).key_tiles(item.reach, tile_keys).share(split, splits);
+
+    feed.run(
+        work,
+        |item| tiles(item).count,
+        |item, stage| {
+            let window = item.sequence.queries.of_group(&batch.q, group, [item.head, item.first], q_tiles.shape);
+            stage.copy(&window, &q_tiles.staged);
+        },
+        |item, step, stage| {
+            for (tensor, to) in unroll([(&batch.k, k_tiles), (&batch.v, v_tiles)]) {
+                let at = [item.head, tiles(item).token(step)];
+                stage.copy(&sequences.keys(tensor, item.sequence.keys, at, to.shape), &to.staged);
+            }
+        },
+        |item, held, steps| {
+            let (tiles, first_head, first_row) = (tiles(item), item.head * group, item.first + down);
+            let scales = batch.tables.scales.each_ref().map(|scales| form.has_scales.then(|| scales.load(item.head)));
+            let [key_scale, value_scale] = scales.map(|scale| scale.unwrap_or(1.0.into()));
+            let scoring = Scoring {
+                scale: key_scale * layer.scale,
+                ..Scoring::new(attention, inputs, batch.seed, item.sequence)
+            };
+            let (products, sums) = (feed.accumulator(keys), feed.accumulator(columns));
+            let softmax = Softmax::new(products.distribution());
+
+            // The queries stay in registers if those have room.
+            let q = q_tiles.part(held, down, rows);
+            let has_room = config.registers_for(columns + keys + depth / 2) <= 168;
+            let loaded = has_room.then(|| q.load(&Distribution::warp_fragment(q.shape())));
+            let q = loaded.as_ref().map_or(MmaOperand::Shared(&q), MmaOperand::Registers);
+
+            for (step, stage) in steps {
+                let (k, v) = (k_tiles.part(stage, across, keys).t(), v_tiles.part(stage, across, keys));
+                products.set_product(q, &factor::<T, C>(&k));
+                let place =
+                    Place::new(products.distribution(), [first_head, first_row, tiles.token(step) + across], group);
+                let weights = scoring
+                    .dropped(softmax.weigh(&scoring.scores(&products.get(), &place, false), &sums, || ()), &place);
+                sums.mma(&weights.cast::<T>(), &factor::<T, C>(&v));
+            }
+
+            // Of all who share a row's keys, the first has its sink.
+            let sink = |[row, _]: [Val<u32>; 2]| {
+                (split + across == 0).select(batch.sinks[first_head + (first_row + row) % group], f32::NEG_INFINITY)
+            };
+            let sinks = form.has_sinks.then(|| Tile::from_fn(&products.distribution().reduced(Dim::Columns), sink));
+            let [factors, logarithms] =
+                meeting.iter().fold(softmax.take().finish(sinks), |own, meeting| meeting.join(own));
+            let factors = factors * (value_scale * layer.boost());
+
+            let queries = item.sequence.queries;
+            let span = Span { batch: split * batch.q.shape()[0] + queries.batch, ..queries };
+            let window = |first, rows| span.of_group(&out, group, [item.head, first], [rows, columns]);
+            match &meeting {
+                Some(meeting) => meeting.add_up(&window(item.first, tile_rows), &(sums.get() * factors)),
+                None => feed.outlet(&[columns], 0).send_scaled(&window(first_row, rows), &sums.get(), &factors),
+            }
+            if form.has_log_sum_exp && across == 0 {
+                let by_token = by_token(&log_sum_exp.clone().with_extent(1, layer.heads as u32));
+                span.of_group(&by_token, group, [item.head, first_row], [rows, 1]).store(&(&logarithms * LN_2));
+            }
+        },
+    );
+}

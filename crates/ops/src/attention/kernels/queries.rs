@@ -1,0 +1,81 @@
+//! The gradients of the queries, on either tier. A block holds a tile of queries and of their outputs' gradients, and
+//! works out their probabilities again as the keys go by.
+
+use warploom_runtime::lang::{Dim, Half, In, Out, Parameter, kernel, unroll};
+
+use super::feed::{Feed, Tokens};
+use super::scoring::{Place, Scoring, Sight};
+use super::sequences::Side;
+use super::statistics::Statistics;
+use super::work::{Cut, Item, Work};
+use super::{declared, multiplied};
+use crate::attention::batch::{DeviceBatch, Form};
+use crate::attention::{Attention, Config};
+
+#[kernel]
+pub(in crate::attention) fn attention_query_gradients<T: Half, I>(
+    batch: DeviceBatch<T>,
+    inputs: I,
+    d_out: In<T, 4>,
+    statistics: In<f32, 4>,
+    dq: Out<T, 4>,
+    #[constant] attention: &Attention<T, I>,
+    #[constant] config: Config,
+    #[constant] form: Form,
+) where
+    I: Parameter + 'static,
+{
+    let layer = &attention.layer;
+    let ([tile_rows, tile_keys], [rows, _], columns) = (config.tile, config.accumulator(), multiplied(layer.sizes[0]));
+    let (batch, statistics) = (batch.declared(layer, form), Statistics::new(statistics, form));
+    let d_out = declared(d_out, [layer.heads, layer.sizes[1]], form.aligned_inputs);
+    let dq = declared(dq, [layer.heads, layer.sizes[0]], form.aligned_outputs);
+    let sequences = batch.sequences(form);
+
+    let feed = Feed::new(config, columns + 2 * tile_keys, false);
+    let cut = Cut { side: Side::Queries, heads: layer.heads as u32, spread: 1, rows: tile_rows };
+    let work = Work::new(&sequences, cut, layer, config, 1.into());
+    let [q_tiles, d_out_tiles] = layer.sizes.map(|size| Tokens::new(&feed.held, tile_rows, size));
+    let [k_tiles, v_tiles] = layer.sizes.map(|size| Tokens::new(&feed.steps, tile_keys, size));
+    let outlet = feed.outlet::<T>(&[columns], 0);
+    let tiles = |item: &Item| Sight::new(layer, item.sequence).key_tiles(item.reach, tile_keys);
+
+    feed.run(
+        work,
+        |item| tiles(item).count,
+        |item, stage| {
+            for (tensor, to) in unroll([(&batch.q, q_tiles), (&d_out, d_out_tiles)]) {
+                stage.copy(&item.sequence.queries.of(tensor, [item.head, item.first], to.shape), &to.staged);
+            }
+        },
+        |item, step, stage| {
+            for (tensor, to) in unroll([(&batch.k, k_tiles), (&batch.v, v_tiles)]) {
+                let at = [item.head / layer.group(), tiles(item).token(step)];
+                stage.copy(&item.sequence.keys.of(tensor, at, to.shape), &to.staged);
+            }
+        },
+        |item, held, steps| {
+            let ([down, _], tiles) = (feed.corner(), tiles(item));
+            let (at, scoring) =
+                ([item.head, item.first + down], Scoring::new(attention, &inputs, batch.seed, item.sequence));
+            let (q, d_out) = (q_tiles.part(held, down, rows), d_out_tiles.part(held, down, rows));
+            let [products, d_weights, sums] = [tile_keys, tile_keys, columns].map(|columns| feed.accumulator(columns));
+            let by_row = products.distribution().reduced(Dim::Columns);
+            let [shifts, means] = statistics.columns(&item.sequence, at, rows).map(|column| column.load(&by_row));
+
+            for (step, stage) in steps {
+                let k = k_tiles.all(stage);
+                products.set_product(&q, &k.t());
+                d_weights.set_product(&d_out, &v_tiles.all(stage).t());
+                feed.wait(1);
+                let place = Place::new(products.distribution(), [at[0], at[1], tiles.token(step)], 1);
+                let scores = scoring.scores(&products.get(), &place, false);
+                let probabilities = scores.powers(&shifts);
+                feed.wait_afterward(0);
+                let d_weights = scoring.dropped(d_weights.get(), &place);
+                sums.mma(&scores.gradients(&probabilities, &d_weights, layer.boost(), &means).cast::<T>(), &k);
+            }
+            outlet.send(&item.sequence.queries.of(&dq, at, [rows, columns]), &sums.get(), |sums, _| sums * layer.scale);
+        },
+    );
+}

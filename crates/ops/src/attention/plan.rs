@@ -1,0 +1,232 @@
+//! The forward pass on a device: its kernels, its workspace, and its runs.
+
+use std::fmt;
+
+use warploom_runtime::lang::{Float, Half, In, Out, Parameter, Val};
+use warploom_runtime::{Argument, Arguments, Device, Kernel, Result, Stream, Tensor, TensorViewMut, ensure};
+
+use super::batch::{DeviceBatch, Form, Optional, check_shape, is_aligned};
+use super::compiled::Compiled;
+use super::heuristic::{Model, Pass};
+use super::kernels::{attention_hopper, attention_merge, attention_portable, attention_share};
+use super::{Attention, Batch, Config, Sizes};
+use crate::workspace::Workspace;
+
+type Whole<T, C, I> = Kernel<(DeviceBatch<T, C>, I, Out<T, 4>, Out<f32, 3>)>;
+type Share<T, C, I> = Kernel<(DeviceBatch<T, C>, I, Out<f32, 4>, Out<f32, 3>, Val<u32>)>;
+type Merge<T> = Kernel<(In<f32, 5>, In<f32, 4>, In<u32>, Out<T, 4>, Out<f32, 3>)>;
+
+/// The forward pass of an [`Attention`], ready to run on a device, from any thread and on any of its streams.
+///
+/// A query that sees no key gives zeros, and a log-sum-exp of −∞.
+pub struct Plan<T, I = ()> {
+    attention: Attention<T, I>,
+    config: Option<Config>,
+    compiled: Compiled,
+    workspace: Workspace<f32>,
+}
+
+/// What a run writes. A tensor of `[batch, queries, heads, value size]` alone converts to one.
+#[derive(Debug)]
+#[must_use]
+pub struct Output<'a, T> {
+    out: TensorViewMut<'a, T, 4>,
+    log_sum_exp: Option<TensorViewMut<'a, f32, 3>>,
+    workspace: Option<TensorViewMut<'a, f32>>,
+}
+
+impl<'a, T> Output<'a, T> {
+    /// The output alone.
+    pub fn new(out: impl Into<TensorViewMut<'a, T, 4>>) -> Self {
+        Self { out: out.into(), log_sum_exp: None, workspace: None }
+    }
+
+    /// Also the natural logarithm of each softmax's divisor, as `[batch, heads, queries]`. The backward pass needs it.
+    pub fn log_sum_exp(self, tensor: impl Into<TensorViewMut<'a, f32, 3>>) -> Self {
+        Self { log_sum_exp: Some(tensor.into()), ..self }
+    }
+
+    /// The caller's workspace in place of the plan's: dense, aligned to 16 bytes, and
+    /// [long enough](Plan::workspace_len).
+    pub fn workspace(self, tensor: impl Into<TensorViewMut<'a, f32>>) -> Self {
+        Self { workspace: Some(tensor.into()), ..self }
+    }
+}
+
+impl<'a, T: Half> From<&'a mut Tensor<T, 4>> for Output<'a, T> {
+    fn from(out: &'a mut Tensor<T, 4>) -> Self {
+        Self::new(out)
+    }
+}
+
+impl<'a, T> From<TensorViewMut<'a, T, 4>> for Output<'a, T> {
+    fn from(out: TensorViewMut<'a, T, 4>) -> Self {
+        Self::new(out)
+    }
+}
+
+/// Runs `work` in the first `len` elements of the caller's workspace, or else of a plan's own.
+pub(super) fn lend(
+    own: &Workspace<f32>,
+    given: Option<TensorViewMut<f32>>,
+    stream: &Stream,
+    len: usize,
+    work: impl FnOnce(TensorViewMut<f32>) -> Result<()>,
+) -> Result<()> {
+    let Some(given) = given else { return own.lend(stream, len, |all| work(all.slice(0, ..len)?)) };
+    let [has] = given.shape();
+    ensure!(has >= len, "attention", "the workspace has {has} elements, and this batch needs {len}");
+    let is_fit = given.view().is_dense() && given.view().address().is_multiple_of(16);
+    ensure!(is_fit, "attention", "the workspace must be dense, and aligned to 16 bytes");
+    work(given.slice(0, ..len)?)
+}
+
+/// The elements of a shape, or more than any memory holds.
+pub(super) fn volume(shape: &[usize]) -> usize {
+    shape.iter().fold(1, |volume, &extent| volume.saturating_mul(extent))
+}
+
+impl<T: Half, I: Parameter + 'static> Plan<T, I> {
+    pub(super) fn new(attention: Attention<T, I>, device: &Device) -> Self {
+        Self { attention, config: None, compiled: Compiled::new(device), workspace: Workspace::default() }
+    }
+
+    /// The plan with one configuration for every batch, in place of the model's choices.
+    #[must_use]
+    pub fn with_config(self, config: Config) -> Self {
+        Self { config: Some(config), ..self }
+    }
+
+    fn model(&self, form: Form) -> Model<'_> {
+        let device = &self.compiled.device;
+        Model { layer: &self.attention.layer, form, target: device.target(), sms: device.sm_count() }
+    }
+
+    fn choose(&self, sizes: Sizes, form: Form) -> Result<Config> {
+        let model = self.model(form);
+        self.config.map_or_else(|| Ok(model.forward(sizes)), |config| model.check(Pass::Forward, config))
+    }
+
+    /// The configuration that it uses for a batch.
+    pub fn config<C: Float>(&self, batch: &Batch<T, C>) -> Result<Config> {
+        let (sizes, form) = batch.check(&self.attention.layer)?;
+        self.choose(sizes, form)
+    }
+
+    /// The model's choice for a batch, and then the other configurations that are worth a trial.
+    pub fn candidates<C: Float>(&self, batch: &Batch<T, C>) -> Result<Vec<Config>> {
+        let (sizes, form) = batch.check(&self.attention.layer)?;
+        Ok(self.model(form).forward_candidates(sizes))
+    }
+
+    /// The elements of workspace that a batch needs: none unless its keys are split among blocks.
+    pub fn workspace_len<C: Float>(&self, batch: &Batch<T, C>) -> Result<usize> {
+        Ok(self.partial_len(batch, self.config(batch)?.splits()))
+    }
+
+    fn partial_len<C: Float>(&self, batch: &Batch<T, C>, splits: u32) -> usize {
+        let [rows, tokens, heads, _] = batch.q.shape();
+        if splits > 1 { volume(&[splits as usize, rows, tokens, heads, self.attention.layer.sizes[1] + 1]) } else { 0 }
+    }
+
+    /// Compiles every kernel that a batch like this one can need, whatever its counts of sequences and tokens, and
+    /// reserves their workspace. Nothing runs. After it such a run does not compile, allocate or synchronise.
+    pub fn warm<'a, C: Float>(
+        &self,
+        stream: &Stream,
+        batch: Batch<T, C>,
+        output: impl Into<Output<'a, T>>,
+    ) -> Result<()> {
+        let Output { out, log_sum_exp, .. } = output.into();
+        let (sizes, form) = self.check(&batch, &out, &log_sum_exp)?;
+        let (configs, len) = match self.config {
+            Some(_) => (vec![self.choose(sizes, form)?], self.workspace_len(&batch)?),
+            None => {
+                let configs = self.model(form).forward_set().into_iter().flat_map(|config| [config, config.split(2)]);
+                (configs.collect(), self.model(form).most_split_rows() * (self.attention.layer.sizes[1] + 1))
+            }
+        };
+        for config in configs {
+            if config.splits() == 1 {
+                self.whole::<C>(config, form).map(drop)
+            } else {
+                self.split::<C>(config, form).map(drop)
+            }?;
+        }
+        self.workspace.lend(stream, len, |_| Ok(()))
+    }
+
+    /// The kernel that takes all keys of each query.
+    fn whole<C: Float>(&self, config: Config, form: Form) -> Result<Whole<T, C, I>> {
+        let trace = if config.is_hopper() { attention_hopper::trace } else { attention_portable::trace };
+        self.compiled.get("whole", Some(config), form, |target| trace(target, &self.attention, config, form))
+    }
+
+    /// The kernel that takes a share of them, and the one that merges the shares.
+    fn split<C: Float>(&self, config: Config, form: Form) -> Result<(Share<T, C, I>, Merge<T>)> {
+        let (Self { attention, compiled, .. }, config) = (self, config.split(2));
+        let aligned_outputs = attention.layer.sizes[1].is_multiple_of(4);
+        let partial = Form { has_log_sum_exp: true, aligned_outputs, ..form };
+        Ok((
+            compiled.get("share", Some(config), partial, |target| {
+                attention_share::trace(target, attention, config, partial)
+            })?,
+            compiled.get("merge", None, form, |target| attention_merge::trace(target, &attention.layer, form))?,
+        ))
+    }
+
+    /// Puts the attention of a batch on a stream. `inputs` is `()`, or what the closures [take](Attention::inputs).
+    pub fn run<'a, C: Float>(
+        &self,
+        stream: &Stream,
+        batch: Batch<'a, T, C>,
+        inputs: impl Argument<'a, I>,
+        output: impl Into<Output<'a, T>>,
+    ) -> Result<()> {
+        let Output { out, log_sum_exp, workspace } = output.into();
+        let (sizes, form) = self.check(&batch, &out, &log_sum_exp)?;
+        let (config, inputs) = (self.choose(sizes, form)?, Arguments::new(inputs));
+        if batch.q.is_empty() || sizes.sequences == 0 {
+            return Ok(());
+        }
+        let splits = config.splits();
+        if splits == 1 {
+            return self.whole::<C>(config, form)?.launch(stream, batch, inputs, out, Optional(log_sum_exp));
+        }
+        let ([rows, tokens, heads, size], count) = (out.shape(), splits as usize);
+        let (part, merge) = self.split::<C>(config, form)?;
+        lend(&self.workspace, workspace, stream, self.partial_len(&batch, splits), |workspace| {
+            let [mut parts, mut logarithms] = workspace.split_at(0, count * rows * tokens * heads * size)?;
+            let outputs = (
+                parts.view_mut().reshape([count * rows, tokens, heads, size])?,
+                logarithms.view_mut().reshape([count * rows, heads, tokens])?,
+            );
+            part.launch(stream, batch, inputs, outputs.0, outputs.1, splits)?;
+            let parts = parts.view().reshape([count, rows, tokens, heads, size])?;
+            let logarithms = logarithms.view().reshape([count, rows, heads, tokens])?;
+            merge.launch(stream, parts, logarithms, Optional(batch.tables.query_offsets), out, Optional(log_sum_exp))
+        })
+    }
+
+    fn check<C: Float>(
+        &self,
+        batch: &Batch<T, C>,
+        out: &TensorViewMut<T, 4>,
+        log_sum_exp: &Option<TensorViewMut<f32, 3>>,
+    ) -> Result<(Sizes, Form)> {
+        let (layer, [rows, tokens, heads, _]) = (&self.attention.layer, batch.q.shape());
+        let (sizes, form) = batch.check(layer)?;
+        check_shape("the output", out.shape(), [rows, tokens, heads, layer.sizes[1]])?;
+        log_sum_exp
+            .iter()
+            .try_for_each(|tensor| check_shape("the log-sum-exp", tensor.shape(), [rows, heads, tokens]))?;
+        Ok((sizes, Form { has_log_sum_exp: log_sum_exp.is_some(), aligned_outputs: is_aligned(out.view()), ..form }))
+    }
+}
+
+impl<T, I> fmt::Debug for Plan<T, I> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (attention, device) = (&self.attention, &self.compiled.device);
+        f.debug_struct("Plan").field("attention", attention).field("device", device).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,236 @@
+//! The description of an attention layer, and its rules.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use warploom_runtime::lang::{Feature, Float, Half, In, Parameter, Target, Val};
+use warploom_runtime::{Device, Result, ensure};
+
+use super::score::alibi_slope;
+use super::{Append, Backward, Plan, Position, Score};
+
+/// The largest size of a head.
+pub const MAX_HEAD_SIZE: usize = 256;
+/// The most tokens along a tensor's axis, or in a cached sequence. Sums of a few positions then fit in an `i32`.
+pub const MAX_TOKENS: usize = 1 << 29;
+const MAX_HEADS: usize = 1 << 16;
+
+/// Which key is level with each query, where a sequence has more of one than of the other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Align {
+    /// The first query is level with the first key, as in PyTorch.
+    TopLeft,
+    /// The last query is level with the last key, as in FlashAttention, and as decoding needs.
+    #[default]
+    BottomRight,
+}
+
+/// The keys that a query sees, counted from the one that is level with it. The default sees all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Mask {
+    /// Which key is level with a query.
+    pub align: Align,
+    /// How many before that it sees: `None` for all.
+    pub left: Option<usize>,
+    /// How many after that it sees: `None` for all.
+    pub right: Option<usize>,
+}
+
+impl Mask {
+    /// Each query sees the key that is level with it, and all before.
+    pub fn causal(align: Align) -> Self {
+        Self { align, left: None, right: Some(0) }
+    }
+
+    /// Each query sees the key that is level with it, and so many on either side.
+    pub fn window(align: Align, left: usize, right: usize) -> Self {
+        Self { align, left: Some(left), right: Some(right) }
+    }
+}
+
+type Change<I> = Arc<dyn Fn(Score, &Position, &I) -> Score + Send + Sync>;
+type Filter<I> = Arc<dyn Fn(&Position, &I) -> Val<bool> + Send + Sync>;
+
+/// Attention on `T`, whose closures take the inputs `I`. [`build`](Self::build) and [`backward`](Self::backward) make
+/// its plans.
+#[must_use]
+pub struct Attention<T, I = ()> {
+    pub(super) layer: Layer,
+    pub(super) changes: Vec<Change<I>>,
+    pub(super) filters: Vec<Filter<I>>,
+    element: PhantomData<T>,
+}
+
+/// All of an [`Attention`] that is plain numbers.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Layer {
+    pub(super) heads: usize,
+    pub(super) kv_heads: usize,
+    /// The size of a head of the queries and keys, and of one of the values.
+    pub(super) sizes: [usize; 2],
+    pub(super) scale: f32,
+    pub(super) mask: Mask,
+    pub(super) dropout: f32,
+    /// How many closures change or hide scores.
+    pub(super) closures: usize,
+    /// The last cap, which is kept to be checked.
+    cap: f32,
+}
+
+impl Layer {
+    /// The query heads that share a head of keys.
+    pub(super) fn group(&self) -> u32 {
+        (self.heads / self.kv_heads) as u32
+    }
+
+    /// Whether each score takes more than the softmax's own few instructions.
+    pub(super) fn is_elaborate(&self) -> bool {
+        self.closures > 0 || self.dropout > 0.0
+    }
+
+    fn check(&self, target: Target) -> Result<()> {
+        let Self { heads, kv_heads, sizes, scale, dropout, cap, .. } = *self;
+        ensure!(target.has(Feature::Mma), "attention", "it needs sm_80 or later, and the target is {target}");
+        ensure!((1..=MAX_HEADS).contains(&heads), "attention", "it takes 1 to {MAX_HEADS} heads, not {heads}");
+        ensure!(heads.is_multiple_of(kv_heads), "attention", "{heads} heads cannot be split into {kv_heads} groups");
+        for size in sizes {
+            ensure!(
+                (1..=MAX_HEAD_SIZE).contains(&size),
+                "attention",
+                "a head has 1 to {MAX_HEAD_SIZE} values, not {size}"
+            );
+        }
+        ensure!(scale.is_finite(), "attention", "the scale is {scale}, and must be finite");
+        ensure!((0.0..1.0).contains(&dropout), "attention", "dropout is {dropout}, and must be from 0 to below 1");
+        ensure!(cap.is_normal() && cap > 0.0, "attention", "the soft cap is {cap}, and must be positive and finite");
+        Ok(())
+    }
+}
+
+impl<T: Half> Attention<T> {
+    /// So many heads of this size, with no mask, and a scale of `1 / √head_size`.
+    pub fn new(heads: usize, head_size: usize) -> Self {
+        let layer = Layer {
+            heads,
+            kv_heads: heads,
+            sizes: [head_size; 2],
+            scale: (head_size as f64).powf(-0.5) as f32,
+            mask: Mask::default(),
+            dropout: 0.0,
+            closures: 0,
+            cap: 1.0,
+        };
+        Self { layer, changes: Vec::new(), filters: Vec::new(), element: PhantomData }
+    }
+
+    /// Gives the closures that follow some inputs: a [`Val`], an [`In`], or a tuple of them. `run` takes the same.
+    pub fn inputs<I: Parameter + 'static>(self) -> Attention<T, I> {
+        let change = |change: Change<()>| Arc::new(move |score, at: &Position, _: &I| change(score, at, &())) as _;
+        let filter = |filter: Filter<()>| Arc::new(move |at: &Position, _: &I| filter(at, &())) as _;
+        Attention {
+            layer: self.layer,
+            changes: self.changes.into_iter().map(change).collect(),
+            filters: self.filters.into_iter().map(filter).collect(),
+            element: PhantomData,
+        }
+    }
+
+    /// Adds an input of `[sequences, heads, queries, keys]` to the scores. It may be a broadcast view.
+    pub fn bias<B: Float>(self) -> Attention<T, In<B, 4>> {
+        self.inputs().score(|score, at, bias: &In<B, 4>| {
+            score + bias.load([at.sequence, at.head, at.query, at.key]).cast::<f32>()
+        })
+    }
+}
+
+impl<T: Half, I: Parameter + 'static> Attention<T, I> {
+    /// The heads of the keys and values. Each serves a run of `heads / kv_heads` heads of the queries.
+    pub fn kv_heads(mut self, kv_heads: usize) -> Self {
+        self.layer.kv_heads = kv_heads;
+        self
+    }
+
+    /// The size of a head of the values and the output, if it is not that of the queries and keys.
+    pub fn value_size(mut self, size: usize) -> Self {
+        self.layer.sizes[1] = size;
+        self
+    }
+
+    /// What the products of queries and keys are multiplied by.
+    pub fn scale(mut self, scale: f32) -> Self {
+        self.layer.scale = scale;
+        self
+    }
+
+    /// Hides keys by their position. Tiles that it hides wholly are neither loaded nor multiplied.
+    pub fn mask(mut self, mask: Mask) -> Self {
+        self.layer.mask = mask;
+        self
+    }
+
+    /// Drops each probability with this chance, rounded to a multiple of 2⁻¹⁶, and scales up the others. Which are
+    /// dropped depends on the batch's [seed](super::Batch::seed) and their positions alone.
+    pub fn dropout(mut self, chance: f32) -> Self {
+        self.layer.dropout = chance;
+        self
+    }
+
+    /// Traces a change of each scaled score into the kernels, after those given before. The backward pass
+    /// differentiates it.
+    pub fn score(mut self, change: impl Fn(Score, &Position, &I) -> Score + Send + Sync + 'static) -> Self {
+        self.changes.push(Arc::new(change));
+        self.layer.closures += 1;
+        self
+    }
+
+    /// Traces a condition into the kernels. A query sees only the keys for which it holds, of those that the
+    /// [mask](Self::mask) leaves.
+    pub fn visible(mut self, condition: impl Fn(&Position, &I) -> Val<bool> + Send + Sync + 'static) -> Self {
+        self.filters.push(Arc::new(condition));
+        self.layer.closures += 1;
+        self
+    }
+
+    /// Replaces each score by `cap · tanh(score / cap)`.
+    pub fn soft_cap(mut self, cap: f32) -> Self {
+        self.layer.cap = cap;
+        self.score(move |score, _, _| (score * cap.recip()).tanh() * cap)
+    }
+
+    /// Lowers each score by its head's ALiBi slope times the [distance](Position::distance) of its key.
+    pub fn alibi(self) -> Self {
+        let heads = self.layer.heads as u32;
+        self.score(move |score, at, _| score - alibi_slope(at.head, heads) * at.distance.cast::<f32>().abs())
+    }
+
+    /// The forward pass on a device. Kernels are compiled when first needed, or by [`Plan::warm`].
+    pub fn build(self, device: &Device) -> Result<Plan<T, I>> {
+        self.layer.check(device.target())?;
+        Ok(Plan::new(self, device))
+    }
+
+    /// The backward pass on a device.
+    pub fn backward(self, device: &Device) -> Result<Backward<T, I>> {
+        self.layer.check(device.target())?;
+        Ok(Backward::new(self, device))
+    }
+
+    /// The kernel that adds tokens to its cache on a device.
+    pub fn append(&self, device: &Device) -> Result<Append<T>> {
+        self.layer.check(device.target())?;
+        Ok(Append::new(self.layer, device))
+    }
+}
+
+impl<T, I> Clone for Attention<T, I> {
+    fn clone(&self) -> Self {
+        Self { changes: self.changes.clone(), filters: self.filters.clone(), ..*self }
+    }
+}
+
+impl<T, I> fmt::Debug for Attention<T, I> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Attention").field(&self.layer).finish()
+    }
+}

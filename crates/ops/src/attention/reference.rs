@@ -1,0 +1,157 @@
+//! Attention in plain `f64`, a row at a time, for checking.
+
+use warploom_runtime::lang::Half;
+
+use super::{Align, Mask};
+use crate::check::Expected;
+
+/// What `f32` arithmetic may lose of each term of a sum.
+const ARITHMETIC: f64 = 1.0 / 65536.0;
+
+/// The values that each token has in one head.
+pub type Rows<'a> = &'a dyn Fn(usize) -> Vec<f64>;
+
+/// One head of the queries of one sequence.
+#[derive(Clone, Copy)]
+pub struct Reference<'a> {
+    /// The queries, the keys and the values.
+    pub tensors: [Rows<'a>; 3],
+    /// How many queries there are, and how many keys.
+    pub lengths: [usize; 2],
+    /// The size of a head of the keys, and of the values.
+    pub sizes: [usize; 2],
+    /// What the products are multiplied by.
+    pub scale: f64,
+    /// Which keys each query sees.
+    pub mask: Mask,
+    /// The score for a scaled product, at a query and a key, and its derivative. One of −∞ is hidden.
+    pub change: &'a dyn Fn(f64, [usize; 2]) -> [f64; 2],
+    /// What dropout multiplies the probability at a query and a key by.
+    pub dropout: &'a dyn Fn([usize; 2]) -> f64,
+    /// The sink, or −∞.
+    pub sink: f64,
+}
+
+/// What the backward pass is given for a head, by query.
+#[derive(Clone, Copy)]
+pub struct Given<'a> {
+    /// The output.
+    pub out: Rows<'a>,
+    /// Its gradient.
+    pub d_out: Rows<'a>,
+    /// The log-sum-exp.
+    pub log_sum_exp: &'a dyn Fn(usize) -> f64,
+}
+
+/// A weighted sum of rows, whose weights an operator rounds to `T`.
+#[derive(Clone, Debug)]
+pub struct Sum {
+    /// For each column: the sum, the sum of the squares of its roundings, and what arithmetic may lose.
+    columns: Vec<[f64; 3]>,
+    /// The relative error of a rounding, and the least weight for which that holds.
+    precision: [f64; 2],
+}
+
+impl Sum {
+    /// Zeros.
+    pub fn new<T: Half>(size: usize) -> Self {
+        let [one, least] = [T::nearest(1.0).to_constant().bits() + 1, 1].map(|bits| T::from_raw_bits(bits).widen());
+        Self { columns: vec![[0.0; 3]; size], precision: [(one - 1.0) / 2.0, least / (one - 1.0)] }
+    }
+
+    /// Adds a row, whose weight was worked out from terms as large as `magnitude`.
+    fn add(&mut self, weight: f64, magnitude: f64, row: &[f64]) {
+        let (rounding, loss) = (self.precision[0] * weight.abs().max(self.precision[1]), ARITHMETIC * magnitude);
+        for (column, &value) in self.columns.iter_mut().zip(row) {
+            column[0] += weight * value;
+            column[1] += rounding * value * rounding * value;
+            column[2] += loss * value.abs();
+        }
+    }
+
+    /// Its elements. Roundings are taken to be independent, and allowed about seven standard deviations.
+    pub fn expected(&self) -> Vec<Expected> {
+        self.columns
+            .iter()
+            .map(|&[value, squares, loss]| Expected { value, slack: 4.0 * squares.sqrt() + loss })
+            .collect()
+    }
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).fold(0.0, |sum, (a, b)| sum + a * b)
+}
+
+impl<'a> Reference<'a> {
+    /// Plain attention, with a scale of `1 / √size`.
+    pub fn new(tensors: [Rows<'a>; 3], lengths: [usize; 2], sizes: [usize; 2], mask: Mask) -> Self {
+        let scale = (sizes[0] as f64).powf(-0.5);
+        Self {
+            tensors,
+            lengths,
+            sizes,
+            scale,
+            mask,
+            change: &|score, _| [score, 1.0],
+            dropout: &|_| 1.0,
+            sink: f64::NEG_INFINITY,
+        }
+    }
+
+    /// The score and its derivative, unless it is hidden.
+    fn score(&self, at @ [query, key]: [usize; 2], product: impl FnOnce() -> f64) -> Option<[f64; 2]> {
+        let [queries, keys] = if self.mask.align == Align::TopLeft { [0; 2] } else { self.lengths };
+        let (level, key) = (query + keys, key + queries);
+        let is_seen = self.mask.left.is_none_or(|left| level.saturating_sub(key) <= left)
+            && self.mask.right.is_none_or(|right| key.saturating_sub(level) <= right);
+        is_seen.then(|| (self.change)(self.scale * product(), at)).filter(|&[score, _]| score != f64::NEG_INFINITY)
+    }
+
+    /// A query's output, and its log-sum-exp.
+    pub fn output<T: Half>(&self, query: usize) -> (Sum, f64) {
+        let ([q, k, v], mut sum) = (self.tensors, Sum::new::<T>(self.sizes[1]));
+        let q = q(query);
+        let scored = |key| Some((key, self.score([query, key], || dot(&q, &k(key)))?[0]));
+        let scores = Vec::from_iter((0..self.lengths[1]).filter_map(scored));
+        let all = || scores.iter().map(|&(_, score)| score).chain([self.sink]);
+        let highest = all().fold(f64::MIN, f64::max);
+        let log_sum_exp = highest + all().map(|score| (score - highest).exp()).sum::<f64>().ln();
+        for &(key, score) in &scores {
+            let weight = (score - log_sum_exp).exp() * (self.dropout)([query, key]);
+            sum.add(weight, weight, &v(key));
+        }
+        (sum, log_sum_exp)
+    }
+
+    /// A probability after dropout, the gradient of its product, and the size of that gradient's terms.
+    fn gradient(&self, given: &Given, at @ [query, key]: [usize; 2]) -> Option<[f64; 3]> {
+        let [q, k, v] = self.tensors;
+        let [score, slope] = self.score(at, || dot(&q(query), &k(key)))?;
+        let (probability, factor, d_out) =
+            ((score - (given.log_sum_exp)(query)).exp(), (self.dropout)(at), (given.d_out)(query));
+        let (own, mean) = (factor * dot(&d_out, &v(key)), dot(&d_out, &(given.out)(query)));
+        let magnitude = probability * self.scale.abs() * (own.abs() + mean.abs() + 1.0);
+        Some([probability * factor, probability * (own - mean) * slope * self.scale, magnitude])
+    }
+
+    /// A query's gradient.
+    pub fn query_gradient<T: Half>(&self, given: &Given, query: usize) -> Sum {
+        let mut sum = Sum::new::<T>(self.sizes[0]);
+        for key in 0..self.lengths[1] {
+            if let Some([_, weight, magnitude]) = self.gradient(given, [query, key]) {
+                sum.add(weight, magnitude, &self.tensors[1](key));
+            }
+        }
+        sum
+    }
+
+    /// Adds this head's part to the gradients of a key and of its value.
+    pub fn add_key_gradients(&self, given: &Given, key: usize, [dk, dv]: &mut [Sum; 2]) {
+        for query in 0..self.lengths[0] {
+            if let Some([probability, weight, magnitude]) = self.gradient(given, [query, key]) {
+                dk.add(weight, magnitude, &self.tensors[0](query));
+                dv.add(probability, probability, &(given.d_out)(query));
+            }
+        }
+    }
+}

@@ -1,0 +1,317 @@
+//! One problem of attention, with NaN in all that it must not read, checked against the reference.
+
+use fastrand::Rng;
+use warploom::ops::attention::reference::{Given, Reference, Sum};
+use warploom::ops::attention::{Attention, BackwardConfig, Batch, Config, Gradients, Mask, Output, Saved};
+use warploom::ops::check::{Expected, compare};
+use warploom::prelude::*;
+
+use crate::array::{Array, Lie, coordinates};
+
+/// How the tokens of the queries, or of the keys, lie.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Storage {
+    Dense,
+    /// One after another, with a few tokens before the first and after the last.
+    Packed,
+    /// Keys with lengths.
+    Padded,
+    /// Keys in shuffled pages of so many tokens.
+    Paged(usize),
+}
+
+/// A table that the closures get, by sequence, head, query and key.
+pub type Table = In<f32, 4>;
+/// The host's form of a closure: a score and its derivative, from a scaled product, its place and the table's entry.
+pub type Change = fn(f64, [usize; 4], f64) -> [f64; 2];
+
+#[derive(Clone, Debug)]
+pub struct Case {
+    /// The queries and keys of each sequence.
+    pub lengths: Vec<[usize; 2]>,
+    pub heads: [usize; 2],
+    pub sizes: [usize; 2],
+    pub storage: [Storage; 2],
+    pub mask: Mask,
+    pub scale: Option<f32>,
+    pub lie: Lie,
+    pub has_sinks: bool,
+    pub has_scales: bool,
+    pub config: Option<Config>,
+    pub backward: Option<Pass>,
+    pub change: Option<Change>,
+    /// What dropout multiplies each probability by, by sequence, head, query and key.
+    pub kept: Option<Vec<f64>>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pass {
+    pub in_any_order: bool,
+    pub config: Option<BackwardConfig>,
+}
+
+pub const SEED: u64 = 0x1234_5678_9abc_def0;
+
+/// Where each token of each sequence is in the first two axes of a tensor.
+struct Placement {
+    extents: [usize; 2],
+    places: Vec<Vec<[usize; 2]>>,
+    offsets: Tensor<u32>,
+    lengths: Tensor<u32>,
+    pages: Tensor<u32, 2>,
+}
+
+impl Placement {
+    fn new(stream: &Stream, storage: Storage, lengths: Vec<usize>, rng: &mut Rng) -> warploom::Result<Self> {
+        let (count, longest) = (lengths.len(), lengths.iter().copied().max().unwrap_or(0));
+        let offsets = Vec::from_iter((0..=count).map(|sequence| 3 + lengths[..sequence].iter().sum::<usize>()));
+        let page = if let Storage::Paged(page) = storage { page } else { longest + 5 };
+        let width = longest.div_ceil(page) + 1;
+        let mut pages = Vec::from_iter(0..count * width);
+        rng.shuffle(&mut pages);
+        let place = |sequence: usize, token: usize| match storage {
+            Storage::Dense | Storage::Padded => [sequence, token],
+            Storage::Packed => [0, offsets[sequence] + token],
+            Storage::Paged(_) => [pages[sequence * width + token / page], token % page],
+        };
+        let places = (0..count).map(|sequence| (0..lengths[sequence]).map(|token| place(sequence, token)).collect());
+        // The entries of the table past a sequence's end name no page.
+        let entry = |at: usize| if at % width * page < lengths[at / width] { pages[at] } else { usize::MAX };
+        let words =
+            |numbers: &[usize]| stream.upload(&Vec::from_iter(numbers.iter().map(|&n| n as u32)), [numbers.len()]);
+        Ok(Self {
+            extents: match storage {
+                Storage::Dense => [count, longest],
+                Storage::Packed => [1, offsets[count] + 2],
+                Storage::Padded => [count, page],
+                Storage::Paged(_) => [count * width, page],
+            },
+            places: places.collect(),
+            offsets: words(&offsets)?,
+            lengths: words(&lengths)?,
+            pages: words(&Vec::from_iter((0..count * width).map(entry)))?.reshape([count, width])?,
+        })
+    }
+
+    fn shape(&self, heads: usize, size: usize) -> [usize; 4] {
+        [self.extents[0], self.extents[1], heads, size]
+    }
+
+    /// Random where it has a token, and NaN elsewhere.
+    fn random<T: Element>(&self, stream: &Stream, shape: [usize; 4], lie: Lie, rng: &mut Rng) -> Array<T, 4> {
+        let mut is_used = vec![false; shape[0] * shape[1]];
+        self.places.iter().flatten().for_each(|[row, token]| is_used[row * shape[1] + token] = true);
+        Array::new(
+            stream,
+            shape,
+            lie,
+            |at| if is_used[at[0] * shape[1] + at[1]] { 4.0 * rng.f64() - 2.0 } else { f64::NAN },
+        )
+    }
+
+    /// The indices of one head of a token, in a dense tensor.
+    fn row(&self, [_, tokens, heads, size]: [usize; 4], [sequence, token, head]: [usize; 3]) -> std::ops::Range<usize> {
+        let [row, token] = self.places[sequence][token];
+        let first = ((row * tokens + token) * heads + head) * size;
+        first..first + size
+    }
+}
+
+/// What a result should be. All that no sequence has stays NaN.
+struct Answer(Vec<Expected>);
+
+impl Answer {
+    fn new<T, const R: usize>(result: &Array<T, R>, unused: f64) -> Self {
+        Self(vec![Expected { value: unused, slack: 0.0 }; result.values.len()])
+    }
+
+    fn check<T: Element, const R: usize>(
+        self,
+        stream: &Stream,
+        result: &Array<T, R>,
+        name: &str,
+        case: &Case,
+    ) -> Vec<f64> {
+        let got = result.download(stream);
+        let elements = coordinates(result.shape)
+            .zip(&got)
+            .zip(self.0)
+            .map(|((at, &got), expected)| (at, T::nearest(got), expected));
+        if let (Err(error), false) = (compare(elements), got.is_empty()) {
+            panic!("{name} of {} in {:?}: {error}", T::TYPE, Case { kept: None, ..case.clone() });
+        }
+        got
+    }
+}
+
+impl Case {
+    /// One sequence, of two heads of 32 that share their keys.
+    pub fn new(queries: usize, keys: usize) -> Self {
+        Self {
+            lengths: vec![[queries, keys]],
+            heads: [2, 1],
+            sizes: [32; 2],
+            storage: [Storage::Dense; 2],
+            mask: Mask::default(),
+            scale: None,
+            lie: Lie::Dense,
+            has_sinks: false,
+            has_scales: false,
+            config: None,
+            backward: None,
+            change: None,
+            kept: None,
+        }
+    }
+
+    /// The same with its gradients too.
+    pub fn trained(self) -> Self {
+        Self { backward: Some(Pass::default()), ..self }
+    }
+
+    pub fn attention<T: Half>(&self) -> Attention<T> {
+        let attention = Attention::new(self.heads[0], self.sizes[0]).kv_heads(self.heads[1]).value_size(self.sizes[1]);
+        self.scale.into_iter().fold(attention.mask(self.mask), Attention::scale)
+    }
+
+    /// Checks it in `bf16`, and gives the output and then any gradients.
+    pub fn run(&self, device: &Device) -> warploom::Result<Vec<Vec<f64>>> {
+        self.run_as::<bf16, bf16>(device, self.attention().inputs())
+    }
+
+    pub fn run_as<T: Half, C: Float>(
+        &self,
+        device: &Device,
+        attention: Attention<T, Table>,
+    ) -> warploom::Result<Vec<Vec<f64>>> {
+        let (stream, rng) =
+            (&device.stream()?, &mut Rng::with_seed(self.lengths.concat().iter().sum::<usize>() as u64));
+        let (&Self { heads: [heads, kv_heads], sizes, lie, .. }, group) = (self, self.heads[0] / self.heads[1]);
+        let lengths = [0, 1].map(|side| Vec::from_iter(self.lengths.iter().map(|lengths| lengths[side])));
+        let [most_queries, most_keys] = lengths.each_ref().map(|lengths| lengths.iter().copied().fold(1, usize::max));
+        let [queries, keys] = [0, 1].map(|side| Placement::new(stream, self.storage[side], lengths[side].clone(), rng));
+        let (queries, keys) = (queries?, keys?);
+
+        let [q, d_out] = sizes.map(|size| queries.random::<T>(stream, queries.shape(heads, size), lie, rng));
+        let [k, v] = sizes.map(|size| keys.random::<C>(stream, keys.shape(kv_heads, size), lie, rng));
+        let sinks = Array::<f32, 1>::random(stream, [heads], Lie::Sparse, 4.0, rng);
+        let scales = [(); 2].map(|()| Array::<f32, 1>::new(stream, [kv_heads], Lie::Dense, |_| 0.5 + rng.f64()));
+        let tabled = [self.lengths.len() * usize::from(self.change.is_some()), heads, most_queries, most_keys];
+        let table = Array::<f32, 4>::random(stream, tabled, Lie::Dense, 2.0, rng);
+        let mut out = Array::<T, 4>::poisoned(stream, d_out.shape, lie);
+        let mut logarithms = Array::<f32, 3>::poisoned(stream, [q.shape[0], heads, q.shape[1]], lie);
+
+        let mut batch = self.described(Batch::new(q.view(), k.view(), v.view()), [&queries, &keys], &sinks);
+        if self.has_scales {
+            batch = batch.scales(scales[0].view(), scales[1].view());
+        }
+        let plan =
+            self.config.into_iter().fold(attention.clone().build(device)?, |plan, config| plan.with_config(config));
+        plan.run(stream, batch, table.view(), Output::new(out.view_mut()).log_sum_exp(logarithms.view_mut()))?;
+
+        let each_head = |work: &mut dyn FnMut([usize; 2], Reference)| {
+            for [sequence, head] in coordinates([self.lengths.len(), heads]) {
+                let q = |query| q.values[queries.row(q.shape, [sequence, query, head])].to_vec();
+                let [k, v] = [(&k, &scales[0]), (&v, &scales[1])].map(|(cache, scales)| {
+                    let (scale, keys) = (if self.has_scales { scales.values[head / group] } else { 1.0 }, &keys);
+                    move |key| {
+                        cache.values[keys.row(cache.shape, [sequence, key, head / group])]
+                            .iter()
+                            .map(|x| x * scale)
+                            .collect()
+                    }
+                });
+                let entry =
+                    |[query, key]: [usize; 2]| ((sequence * heads + head) * most_queries + query) * most_keys + key;
+                let change = |score, at: [usize; 2]| {
+                    self.change.map_or([score, 1.0], |change| {
+                        change(score, [sequence, head, at[0], at[1]], table.values[entry(at)])
+                    })
+                };
+                let plain = Reference::new([&q, &k, &v], self.lengths[sequence], sizes, self.mask);
+                let reference = Reference {
+                    scale: self.scale.map_or(plain.scale, f64::from),
+                    change: &change,
+                    dropout: &|at| self.kept.as_ref().map_or(1.0, |kept| kept[entry(at)]),
+                    sink: if self.has_sinks { sinks.values[head] } else { f64::NEG_INFINITY },
+                    ..plain
+                };
+                work([sequence, head], reference);
+            }
+        };
+        let logarithm = |[sequence, query, head]: [usize; 3]| {
+            let [row, token] = queries.places[sequence][query];
+            (row * heads + head) * q.shape[1] + token
+        };
+        let mut answers = (Answer::new(&out, f64::NAN), Answer::new(&logarithms, f64::NAN));
+        each_head(&mut |[sequence, head], reference| {
+            for at @ [_, query, _] in (0..reference.lengths[0]).map(|query| [sequence, query, head]) {
+                let (sum, value) = reference.output::<T>(query);
+                answers.0.0[queries.row(out.shape, at)].copy_from_slice(&sum.expected());
+                answers.1.0[logarithm(at)] = Expected { value, slack: 1e-4 };
+            }
+        });
+        let outputs = answers.0.check(stream, &out, "the output", self);
+        let log_sum_exps = answers.1.check(stream, &logarithms, "the log-sum-exp", self);
+        let Some(Pass { in_any_order, config }) = self.backward else { return Ok(vec![outputs]) };
+
+        let [k, v] = [&k, &v].map(|cache| {
+            let mut values = cache.values.iter();
+            Array::<T, 4>::new(stream, cache.shape, lie, |_| *values.next().unwrap())
+        });
+        let [mut dq, mut dk, mut dv] =
+            [q.shape, k.shape, v.shape].map(|shape| Array::<T, 4>::poisoned(stream, shape, lie));
+        let plan = config.into_iter().fold(attention.backward(device)?, |plan, config| plan.with_config(config));
+        if in_any_order { plan.in_any_order() } else { plan }.run(
+            stream,
+            self.described(Batch::new(q.view(), k.view(), v.view()), [&queries, &keys], &sinks),
+            table.view(),
+            Saved::new(out.view(), logarithms.view(), d_out.view()),
+            Gradients::new(dq.view_mut(), dk.view_mut(), dv.view_mut()),
+        )?;
+
+        let unused = if self.storage[1] == Storage::Padded { 0.0 } else { f64::NAN };
+        let (mut answers, mut sums) =
+            ([Answer::new(&dq, f64::NAN), Answer::new(&dk, unused), Answer::new(&dv, unused)], Vec::new());
+        each_head(&mut |[sequence, head], reference| {
+            let row = |query| queries.row(out.shape, [sequence, query, head]);
+            let given = &Given {
+                out: &|query| outputs[row(query)].to_vec(),
+                d_out: &|query| d_out.values[row(query)].to_vec(),
+                log_sum_exp: &|query| log_sum_exps[logarithm([sequence, query, head])],
+            };
+            for query in 0..reference.lengths[0] {
+                let sum = reference.query_gradient::<T>(given, query);
+                answers[0].0[queries.row(q.shape, [sequence, query, head])].copy_from_slice(&sum.expected());
+            }
+            if head % group == 0 {
+                sums = vec![sizes.map(Sum::new::<T>); reference.lengths[1]];
+            }
+            for (key, sums) in sums.iter_mut().enumerate() {
+                reference.add_key_gradients(given, key, sums);
+                for (answer, (sum, shape)) in answers[1..].iter_mut().zip(sums.iter().zip([k.shape, v.shape])) {
+                    answer.0[keys.row(shape, [sequence, key, head / group])].copy_from_slice(&sum.expected());
+                }
+            }
+        });
+        let gradients = answers.into_iter().zip([(dq, "dq"), (dk, "dk"), (dv, "dv")]);
+        let gradients = gradients.map(|(answer, (result, name))| answer.check(stream, &result, name, self));
+        Ok([outputs].into_iter().chain(gradients).collect())
+    }
+
+    fn described<'a, T: Half, C: Float>(
+        &self,
+        batch: Batch<'a, T, C>,
+        [queries, keys]: [&'a Placement; 2],
+        sinks: &'a Array<f32, 1>,
+    ) -> Batch<'a, T, C> {
+        let batch = if self.has_sinks { batch.sinks(sinks.view()) } else { batch }.seed(SEED);
+        let batch = if self.storage[0] == Storage::Packed { batch.query_offsets(&queries.offsets) } else { batch };
+        match self.storage[1] {
+            Storage::Dense => batch,
+            Storage::Packed => batch.key_offsets(&keys.offsets),
+            Storage::Padded => batch.key_lengths(&keys.lengths),
+            Storage::Paged(_) => batch.key_lengths(&keys.lengths).pages(&keys.pages),
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Attention's default kernels, for each size of head that changes them, and in each form on one size.
+
+use warploom::ops::attention::{Align, Attention, Batch, CacheMut, Gradients, Mask, Output, Saved};
+use warploom::ops::warm;
+use warploom::prelude::{Device, Target, bf16, e4m3};
+
+use super::Named;
+use crate::Result;
+
+pub(super) fn kernels(device: &Device) -> Result<Named> {
+    // The consumer cards have the same kernels, but for heads so wide that they need a smaller tile.
+    let is_consumer = ![Target::SM_80, Target::SM_90A].contains(&device.target());
+    let (stream, mut kernels) = (&device.stream()?, Vec::new());
+    for size in [64, 96, 128, 256].into_iter().filter(|&size| !is_consumer || size == 256) {
+        let (known, shape) = (device.compiled_kernels().len(), [1, 8192, 8, size]);
+        let (x, mut logarithms) = (stream.alloc::<bf16, 4>(shape)?, stream.alloc([1, 8, 8192])?);
+        let [mut out, mut dq, mut dk, mut dv] =
+            [stream.alloc(shape)?, stream.alloc(shape)?, stream.alloc(shape)?, stream.alloc(shape)?];
+        let [mut k_cache, mut v_cache] =
+            [stream.alloc::<e4m3, 4>([512, 16, 8, size])?, stream.alloc([512, 16, 8, size])?];
+        let (offsets, pages, scales) = (stream.alloc([2])?, stream.alloc([1, 512])?, stream.alloc([8])?);
+        let (lengths, paged) = (offsets.view().slice(0, ..1)?, x.view().reshape([512, 16, 8, size])?);
+        let causal = Attention::new(8, size).mask(Mask::causal(Align::BottomRight));
+
+        let mut train = |attention: Attention<bf16>, batch, in_any_order| {
+            attention.clone().build(device)?.run(
+                stream,
+                batch,
+                (),
+                Output::new(&mut out).log_sum_exp(&mut logarithms),
+            )?;
+            let (plan, saved) = (attention.backward(device)?, Saved::new(&x, &logarithms, &x));
+            let plan = if in_any_order { plan.in_any_order() } else { plan };
+            plan.run(stream, batch, (), saved, Gradients::new(&mut dq, &mut dk, &mut dv))
+        };
+        warm(stream, || {
+            let batch = Batch::new(&x, &x, &x);
+            train(causal.clone(), batch, false)?;
+            train(causal.clone(), batch, true)?;
+            if size == 128 {
+                let window = causal.clone().mask(Mask::window(Align::BottomRight, 1024, 0));
+                train(
+                    window.soft_cap(30.0),
+                    batch.query_offsets(&offsets).key_offsets(&offsets).sinks(&scales),
+                    false,
+                )?;
+            }
+            Ok(())
+        })?;
+        warm(stream, || {
+            let (plan, one) = (causal.clone().build(device)?, x.view().slice(1, ..1)?);
+            let batch = Batch::new(one, paged, paged).pages(&pages).key_lengths(lengths);
+            plan.run(stream, batch, (), out.view_mut().slice(1, ..1)?)?;
+            if size == 128 {
+                plan.run(stream, Batch::new(&x, paged, paged).pages(&pages).key_lengths(lengths), (), &mut out)?;
+                let cache = CacheMut::new(&mut k_cache, &mut v_cache, lengths).pages(&pages).scales(&scales, &scales);
+                causal.append(device)?.run(stream, one, one, cache)?;
+                let batch =
+                    Batch::new(one, &k_cache, &v_cache).pages(&pages).key_lengths(lengths).scales(&scales, &scales);
+                plan.run(stream, batch, (), out.view_mut().slice(1, ..1)?)?;
+            }
+            Ok(())
+        })?;
+        let compiled = device.compiled_kernels();
+        kernels.extend(compiled[known..].iter().map(|kernel| (format!("heads of {size}"), kernel.ir().clone())));
+    }
+    Ok(kernels)
+}
