@@ -280,6 +280,22 @@ fn attention_is_checked_and_timed() {
 }
 
 #[test]
+fn a_tuned_attention_is_used_for_like_sizes() {
+    let folder = Folder::new();
+    let report = |arguments: &str| {
+        let mut command = folder.command(&format!("{arguments} --head-dim 16 --q-len 1 --target sm_89 --json"));
+        serde_json::from_slice::<Value>(&command.env("WARPLOOM_TUNING_FILE", "t.json").output().unwrap().stdout)
+            .unwrap()
+    };
+    let saved = report("tune attention --kv-len 100")["saved"][0]["config"].clone();
+    // No model picks this one.
+    let (file, odd) = (fs::read_to_string(folder.path("t.json")).unwrap(), "16x48,stages=5,band=3,warps=1x3,splits=2");
+    fs::write(folder.path("t.json"), file.replace(saved.as_str().unwrap(), odd)).unwrap();
+    assert_eq!(report("bench attention --kv-len 120")["rows"][0]["config"], odd);
+    assert_ne!(report("bench attention --kv-len 130")["rows"][0]["config"], odd);
+}
+
+#[test]
 fn kernels_print_for_any_target() {
     let folder = Folder::new();
     let ptx =

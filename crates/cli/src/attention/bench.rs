@@ -21,16 +21,21 @@ trait Entrant<T, C>: Sized + Send + Sync {
     /// Those that the workload asks for, with the name and the configuration of each.
     fn all(workload: &Workload, device: &Device, set: &Set<T, C>) -> Result<Vec<(Self, Row)>>;
 
+    /// What the tuning file calls the workload.
+    fn problem_name(workload: &Workload, device: &Device, set: &Set<T, C>) -> warploom::Result<String>;
+
     fn run(&self, stream: &Stream, set: &mut Set<T, C>) -> warploom::Result<()>;
 }
 
 impl Workload {
+    fn backward<T: Half>(&self, device: &Device, in_any_order: bool) -> warploom::Result<Backward<T>> {
+        self.attention().backward(device).map(|plan| if in_any_order { plan.in_any_order() } else { plan })
+    }
+
     /// The configurations that it names: none for the default.
-    fn chosen<K: FromStr<Err = warploom::Error>>(
-        &self,
-        all: impl FnOnce() -> warploom::Result<Vec<K>>,
-    ) -> Result<Vec<K>> {
-        Ok(if self.configs == ["all"] { all() } else { self.configs.iter().map(|config| config.parse()).collect() }?)
+    fn chosen<K: FromStr<Err = warploom::Error>>(&self, all: impl Fn() -> warploom::Result<Vec<K>>) -> Result<Vec<K>> {
+        let named = self.configs.iter().map(|name| if name == "all" { all() } else { Ok(vec![name.parse()?]) });
+        Ok(named.collect::<warploom::Result<Vec<_>>>()?.into_iter().flatten().collect())
     }
 }
 
@@ -49,6 +54,10 @@ impl<T: Half, C: Float> Entrant<T, C> for Plan<T> {
         configs.into_iter().map(entrant).collect()
     }
 
+    fn problem_name(workload: &Workload, device: &Device, set: &Set<T, C>) -> warploom::Result<String> {
+        workload.attention().build(device)?.problem_name(&set.inputs.batch()?)
+    }
+
     fn run(&self, stream: &Stream, set: &mut Set<T, C>) -> warploom::Result<()> {
         self.run(stream, set.inputs.batch()?, (), &mut set.out)
     }
@@ -56,11 +65,11 @@ impl<T: Half, C: Float> Entrant<T, C> for Plan<T> {
 
 impl<T: Half> Entrant<T, T> for Backward<T> {
     fn all(workload: &Workload, device: &Device, set: &Set<T, T>) -> Result<Vec<(Self, Row)>> {
-        let (ordered, batch) = (|| workload.attention().backward(device), set.inputs.batch()?);
-        let any = || ordered().map(Self::in_any_order);
-        let mut configs = workload.chosen::<BackwardConfig>(|| any()?.candidates(&batch))?;
+        let (asked, batch) = (|| workload.backward(device, workload.any_order), set.inputs.batch()?);
+        let any = || workload.backward(device, true);
+        let mut configs = workload.chosen::<BackwardConfig>(|| asked()?.candidates(&batch))?;
         if configs.is_empty() {
-            configs.extend([ordered()?.config(&batch)?, any()?.config(&batch)?]);
+            configs.extend([asked()?.config(&batch)?, any()?.config(&batch)?]);
             configs.dedup();
         }
         let entrant = |config: BackwardConfig| {
@@ -69,6 +78,10 @@ impl<T: Half> Entrant<T, T> for Backward<T> {
             Ok((plan, Row { name: format!("{}{suffix}", workload.name), config, ..Row::default() }))
         };
         configs.into_iter().map(entrant).collect()
+    }
+
+    fn problem_name(workload: &Workload, device: &Device, set: &Set<T, T>) -> warploom::Result<String> {
+        workload.backward(device, workload.any_order)?.problem_name(&set.inputs.batch()?)
     }
 
     fn run(&self, stream: &Stream, set: &mut Set<T, T>) -> warploom::Result<()> {
@@ -101,6 +114,17 @@ impl Workload {
     pub fn bench(&self, timer: &Timer) -> Result<Vec<Row>> {
         self.check()?;
         dispatch!(self.bench_as(timer), baseline::prepare, |_, _, _, _| Ok(None))
+    }
+
+    /// Gives it the tuner's candidates as its configurations, and says what the tuning file calls it.
+    pub fn enlist(&mut self, device: &Device) -> Result<String> {
+        self.check()?;
+        self.configs.insert(0, "all".into());
+        dispatch!(self.name_as(device), (), ())
+    }
+
+    fn name_as<T: Half, C: Float, E: Entrant<T, C>>(&self, device: &Device, (): ()) -> Result<String> {
+        Ok(E::problem_name(self, device, &Set::new(self, &device.stream()?, &self.pages())?)?)
     }
 
     /// The kernels of one run. The device is a simulator, whose memory costs nothing until it is touched.

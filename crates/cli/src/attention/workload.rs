@@ -27,6 +27,8 @@ pub struct Workload {
     pub(super) page: Option<usize>,
     #[serde(default)]
     pub(super) fp8_cache: bool,
+    #[serde(default)]
+    pub(super) any_order: bool,
     /// As text, since the two directions have their own.
     #[serde(default)]
     pub(super) configs: Vec<String>,
@@ -67,6 +69,9 @@ pub struct Flags {
     /// The pass
     #[arg(long, default_value = "forward")]
     direction: Direction,
+    /// Take only the backward pass that may add in any order
+    #[arg(long)]
+    any_order: bool,
     /// Keep the keys and values in shuffled pages of so many tokens; the baseline's stay in order
     #[arg(long, value_name = "TOKENS")]
     page: Option<usize>,
@@ -87,7 +92,7 @@ impl Flags {
         let defaults = if device.context().is_some() { [4, 32, 4096] } else { [1, 2, 512] };
         let [batch, heads, q_len] =
             [0, 1, 2].map(|at| [self.batch, self.heads, self.q_len][at].unwrap_or(defaults[at]));
-        let Self { head_dim, causal, direction, page, fp8_cache, dtype, configs, .. } = self;
+        let Self { head_dim, causal, direction, page, fp8_cache, any_order, dtype, configs, .. } = self;
         let (kv_heads, kv_len) = (self.kv_heads.unwrap_or(heads), self.kv_len.unwrap_or(q_len));
         let name = format!("attention-{batch}x{q_len}x{kv_len}x{heads}x{head_dim}");
         Workload {
@@ -103,6 +108,7 @@ impl Flags {
             direction,
             page,
             fp8_cache,
+            any_order,
             configs,
         }
     }

@@ -73,6 +73,7 @@ impl Workload {
     pub fn enlist(&mut self, device: &Device) -> Result<String> {
         match self {
             Self::Gemm(workload) => workload.enlist(device),
+            Self::Attention(workload) => workload.enlist(device),
             _ => bail!("its operator has one configuration, so there is nothing to tune"),
         }
     }

@@ -10,17 +10,19 @@ use super::compiled::Compiled;
 use super::heuristic::{Model, Pass};
 use super::kernels::{LINE, attention_key_gradients, attention_query_gradients, attention_round, attention_statistics};
 use super::plan::{lend, volume};
-use super::{Attention, BackwardConfig, Batch};
+use super::tuned::Tuned;
+use super::{Attention, BackwardConfig, Batch, Sizes};
 use crate::workspace::Workspace;
 
 /// The gradients of an [`Attention`]'s queries, keys and values, ready to run on a device.
 ///
-/// The same inputs give the same bits, unless it may add [in any order](Self::in_any_order). Its kernels depend on no
-/// count of sequences or tokens, so one [`warm`](crate::warm) with the largest batch prepares for all smaller ones.
+/// The same inputs give the same bits, unless it may add [in any order](Self::in_any_order). Untuned, its kernels
+/// depend on no count of sequences or tokens, so one [`warm`](crate::warm) with the largest batch prepares for all smaller ones.
 pub struct Backward<T, I = ()> {
     attention: Attention<T, I>,
     config: Option<BackwardConfig>,
     in_any_order: bool,
+    tuned: Tuned<BackwardConfig>,
     compiled: Compiled,
     workspace: Workspace<f32>,
 }
@@ -72,14 +74,16 @@ impl<'a, T> Gradients<'a, T> {
 impl<T: Half, I: Parameter + 'static> Backward<T, I> {
     pub(super) fn new(attention: Attention<T, I>, device: &Device) -> Self {
         let (compiled, workspace) = (Compiled::new(device), Workspace::default());
-        Self { attention, config: None, in_any_order: false, compiled, workspace }
+        let tuned = Tuned::read::<T>(device, "backward", &attention.layer);
+        Self { attention, config: None, in_any_order: false, tuned, compiled, workspace }
     }
 
     /// Lets blocks add up the queries' gradients in whatever order they finish, where that is faster. Those gradients'
     /// last bits then differ from run to run.
     #[must_use]
     pub fn in_any_order(self) -> Self {
-        Self { in_any_order: true, ..self }
+        let tuned = Tuned::read::<T>(&self.compiled.device, "backward-any-order", &self.attention.layer);
+        Self { in_any_order: true, tuned, ..self }
     }
 
     /// The plan with one configuration for every batch, in place of the model's choice.
@@ -93,18 +97,23 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
         Model { layer: &self.attention.layer, form, target: device.target(), sms: device.sm_count() }
     }
 
-    fn form(&self, batch: &Batch<T>) -> Result<(usize, Form)> {
+    fn form(&self, batch: &Batch<T>) -> Result<(Sizes, Form)> {
         let (sizes, form) = batch.check(&self.attention.layer)?;
         ensure!(form.page.is_none() && !form.has_scales, "attention", "the backward pass takes no pages and no scales");
         // The sinks are in the log-sum-exp already.
-        Ok((sizes.sequences, Form { has_sinks: false, ..form }))
+        Ok((sizes, Form { has_sinks: false, ..form }))
     }
 
-    fn choose(&self, form: Form) -> Result<BackwardConfig> {
+    fn choose(&self, sizes: Sizes, form: Form) -> Result<BackwardConfig> {
+        if let Some(config) = self.config {
+            return self.check(config, form);
+        }
+        let tuned = self.tuned.get(sizes, form).and_then(|config| self.check(config, form).ok());
+        Ok(tuned.unwrap_or_else(|| self.model(form).backward(self.in_any_order)))
+    }
+
+    fn check(&self, config @ BackwardConfig { keys, queries }: BackwardConfig, form: Form) -> Result<BackwardConfig> {
         let model = self.model(form);
-        let Some(config @ BackwardConfig { keys, queries }) = self.config else {
-            return Ok(model.backward(self.in_any_order));
-        };
         ensure!(
             queries.is_some() || self.in_any_order,
             "attention",
@@ -117,7 +126,12 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
 
     /// The configuration that it uses for a batch whose output and its gradient are as aligned as the queries.
     pub fn config(&self, batch: &Batch<T>) -> Result<BackwardConfig> {
-        self.choose(self.form(batch)?.1)
+        self.form(batch).and_then(|(sizes, form)| self.choose(sizes, form))
+    }
+
+    /// What the tuning file calls a batch's problem.
+    pub fn problem_name(&self, batch: &Batch<T>) -> Result<String> {
+        self.form(batch).map(|(sizes, form)| self.tuned.name(sizes, form))
     }
 
     /// The model's choice for a batch, and then the other configurations that are worth a trial.
@@ -127,8 +141,11 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
 
     /// The elements of workspace that a batch needs: two for each query of each head, and in any order a head's size more.
     pub fn workspace_len(&self, batch: &Batch<T>) -> Result<usize> {
-        let (sequences, form) = self.form(batch)?;
-        Ok(Self::shapes(batch, sequences, self.choose(form)?, form).iter().map(|shape| volume(shape)).sum())
+        let (sizes, form) = self.form(batch)?;
+        Ok(Self::shapes(batch, sizes.sequences, self.choose(sizes, form)?, form)
+            .iter()
+            .map(|shape| volume(shape))
+            .sum())
     }
 
     /// Those of the statistics, and of the sums of the queries' gradients. Both have their heads before their tokens.
@@ -147,7 +164,7 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
         Saved { out, log_sum_exp, d_out }: Saved<T>,
         Gradients { tensors: [dq, mut dk, mut dv], workspace }: Gradients<T>,
     ) -> Result<()> {
-        let (Self { attention, compiled, .. }, (sequences, form)) = (self, self.form(&batch)?);
+        let (Self { attention, compiled, .. }, (sizes @ Sizes { sequences, .. }, form)) = (self, self.form(&batch)?);
         let (layer, [rows, tokens, heads, _]) = (&attention.layer, batch.q.shape());
         check_shape("the output", out.shape(), [rows, tokens, heads, layer.sizes[1]])?;
         check_shape("the output's gradient", d_out.shape(), out.shape())?;
@@ -160,7 +177,7 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
             aligned_outputs: [&dq, &dk, &dv].iter().all(|gradient| is_aligned(gradient.view())),
             ..form
         };
-        let (config, inputs) = (self.choose(form)?, Arguments::new(inputs));
+        let (config, inputs) = (self.choose(sizes, form)?, Arguments::new(inputs));
         if sequences == 0 {
             return Ok(());
         }

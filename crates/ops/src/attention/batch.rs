@@ -38,13 +38,11 @@ pub(super) struct Tables<'a> {
 
 /// How much work a batch is. For packed sequences the lengths are means, and for a cache the keys are its capacity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Sizes {
-    /// The sequences.
-    pub sequences: usize,
-    /// The queries of each.
-    pub queries: usize,
-    /// The keys of each.
-    pub keys: usize,
+pub(super) struct Sizes {
+    pub(super) sequences: usize,
+    /// Of each sequence.
+    pub(super) queries: usize,
+    pub(super) keys: usize,
 }
 
 /// What a kernel must know of a run's tensors while it is traced.

@@ -35,10 +35,12 @@ mod plan;
 mod problem;
 pub mod reference;
 mod score;
+mod tuned;
 
 pub use append::{Append, CacheMut};
 pub use backward::{Backward, Gradients, Saved};
-pub use batch::{Batch, Sizes};
+pub use batch::Batch;
+use batch::Sizes;
 pub use config::{BackwardConfig, Config, Tier};
 pub use plan::{Output, Plan};
 pub use problem::{Align, Attention, MAX_HEAD_SIZE, MAX_TOKENS, Mask};

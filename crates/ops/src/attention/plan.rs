@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use rayon::prelude::*;
 use warploom_runtime::lang::{Float, Half, In, Out, Parameter, Val};
 use warploom_runtime::{Argument, Arguments, Device, Kernel, Result, Stream, Tensor, TensorViewMut, ensure};
 
@@ -9,8 +10,13 @@ use super::batch::{DeviceBatch, Form, Optional, check_shape, is_aligned};
 use super::compiled::Compiled;
 use super::heuristic::{Model, Pass};
 use super::kernels::{attention_hopper, attention_merge, attention_portable, attention_share};
+use super::tuned::Tuned;
 use super::{Attention, Batch, Config, Sizes};
+use crate::tuning::{Outcome, Ranked, rank};
 use crate::workspace::Workspace;
+
+/// How many times the workspace of the model's own choices a tuned one may take.
+const TUNED_WORKSPACE: usize = 4;
 
 type Whole<T, C, I> = Kernel<(DeviceBatch<T, C>, I, Out<T, 4>, Out<f32, 3>)>;
 type Share<T, C, I> = Kernel<(DeviceBatch<T, C>, I, Out<f32, 4>, Out<f32, 3>, Val<u32>)>;
@@ -22,6 +28,7 @@ type Merge<T> = Kernel<(In<f32, 5>, In<f32, 4>, In<u32>, Out<T, 4>, Out<f32, 3>)
 pub struct Plan<T, I = ()> {
     attention: Attention<T, I>,
     config: Option<Config>,
+    tuned: Tuned<Config>,
     compiled: Compiled,
     workspace: Workspace<f32>,
 }
@@ -88,7 +95,8 @@ pub(super) fn volume(shape: &[usize]) -> usize {
 
 impl<T: Half, I: Parameter + 'static> Plan<T, I> {
     pub(super) fn new(attention: Attention<T, I>, device: &Device) -> Self {
-        Self { attention, config: None, compiled: Compiled::new(device), workspace: Workspace::default() }
+        let tuned = Tuned::read::<T>(device, "forward", &attention.layer);
+        Self { attention, config: None, tuned, compiled: Compiled::new(device), workspace: Workspace::default() }
     }
 
     /// The plan with one configuration for every batch, in place of the model's choices.
@@ -104,7 +112,15 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
 
     fn choose(&self, sizes: Sizes, form: Form) -> Result<Config> {
         let model = self.model(form);
-        self.config.map_or_else(|| Ok(model.forward(sizes)), |config| model.check(Pass::Forward, config))
+        if let Some(config) = self.config {
+            return model.check(Pass::Forward, config);
+        }
+        let rows = volume(&[sizes.sequences, sizes.queries, model.layer.heads]);
+        let suits = |config: &Config| {
+            let fits = || rows.saturating_mul(config.splits() as usize) <= TUNED_WORKSPACE * model.most_split_rows();
+            model.check(Pass::Forward, *config).is_ok() && (config.splits() == 1 || fits())
+        };
+        Ok(self.tuned.get(sizes, form).filter(suits).unwrap_or_else(|| model.forward(sizes)))
     }
 
     /// The configuration that it uses for a batch.
@@ -142,18 +158,51 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
         let (configs, len) = match self.config {
             Some(_) => (vec![self.choose(sizes, form)?], self.workspace_len(&batch)?),
             None => {
-                let configs = self.model(form).forward_set().into_iter().flat_map(|config| [config, config.split(2)]);
-                (configs.collect(), self.model(form).most_split_rows() * (self.attention.layer.sizes[1] + 1))
+                let model = self.model(form);
+                let own = model.forward_set().into_iter().flat_map(|config| [config, config.split(2)]);
+                let tuned =
+                    Vec::from_iter(self.tuned.all().filter(|&config| model.check(Pass::Forward, config).is_ok()));
+                let rows = model.most_split_rows() * if tuned.is_empty() { 1 } else { TUNED_WORKSPACE };
+                (own.chain(tuned).collect(), rows * (model.layer.sizes[1] + 1))
             }
         };
-        for config in configs {
-            if config.splits() == 1 {
-                self.whole::<C>(config, form).map(drop)
-            } else {
-                self.split::<C>(config, form).map(drop)
-            }?;
-        }
+        self.compile::<C>(&configs, form)?;
         self.workspace.lend(stream, len, |_| Ok(()))
+    }
+
+    /// What the tuning file calls a batch's problem.
+    pub fn problem_name<C: Float>(&self, batch: &Batch<T, C>) -> Result<String> {
+        let (sizes, form) = batch.check(&self.attention.layer)?;
+        Ok(self.tuned.name(sizes, form))
+    }
+
+    /// Times the candidates on a batch and a dense output of its own, and gives them from the fastest on. Each must first
+    /// agree with the default. This plan then uses the fastest for such batches, and it is saved for later ones.
+    pub fn tune<'a, C: Float>(
+        &mut self,
+        stream: &Stream,
+        batch: Batch<'a, T, C>,
+        inputs: impl Argument<'a, I>,
+    ) -> Result<Vec<Ranked<Config>>> {
+        let ([rows, tokens, heads, _], inputs) = (batch.q.shape(), Arguments::new(inputs));
+        let (mut out, mut outcome) =
+            (stream.alloc([rows, tokens, heads, self.attention.layer.sizes[1]])?, Outcome::new());
+        let (sizes, form) = self.check(&batch, &out.view_mut(), &None)?;
+        let (candidates, device) = (self.model(form).forward_candidates(sizes), &self.compiled.device);
+        self.compile::<C>(&candidates, form)?;
+        let run = |&config: &Config, out: &mut Tensor<T, 4>| {
+            self.launch(stream, (config, form), batch, inputs.clone(), out.into())
+        };
+        let ranking = rank(device, stream, candidates, &mut out, run, |out, run| outcome.check(stream, out, run))?;
+        self.tuned.save(device, sizes, form, ranking[0].config)?;
+        Ok(ranking)
+    }
+
+    fn compile<C: Float>(&self, configs: &[Config], form: Form) -> Result<()> {
+        configs.par_iter().try_for_each(|&config| match config.splits() {
+            1 => self.whole::<C>(config, form).map(drop),
+            _ => self.split::<C>(config, form).map(drop),
+        })
     }
 
     /// The kernel that takes all keys of each query.
@@ -183,10 +232,25 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
         inputs: impl Argument<'a, I>,
         output: impl Into<Output<'a, T>>,
     ) -> Result<()> {
-        let Output { out, log_sum_exp, workspace } = output.into();
-        let (sizes, form) = self.check(&batch, &out, &log_sum_exp)?;
-        let (config, inputs) = (self.choose(sizes, form)?, Arguments::new(inputs));
-        if batch.q.is_empty() || sizes.sequences == 0 {
+        let output = output.into();
+        let (sizes, form) = self.check(&batch, &output.out, &output.log_sum_exp)?;
+        let config = self.choose(sizes, form)?;
+        if sizes.sequences == 0 {
+            Ok(())
+        } else {
+            self.launch(stream, (config, form), batch, Arguments::new(inputs), output)
+        }
+    }
+
+    fn launch<C: Float>(
+        &self,
+        stream: &Stream,
+        (config, form): (Config, Form),
+        batch: Batch<T, C>,
+        inputs: Arguments<I>,
+        Output { out, log_sum_exp, workspace }: Output<T>,
+    ) -> Result<()> {
+        if batch.q.is_empty() {
             return Ok(());
         }
         let splits = config.splits();
