@@ -54,6 +54,8 @@ impl Options {
             Workload::Gemm(workload) => workload.trace(&device)?,
             // The simulator's memory costs nothing until it is touched.
             Workload::Attention(workload) => workload.trace(&Device::simulator().with_target(device.target())?)?,
+            Workload::Conv(workload) => workload.trace(&Device::simulator().with_target(device.target())?)?,
+            Workload::Pool(workload) => workload.trace(&Device::simulator().with_target(device.target())?)?,
             Workload::Rows(workload) => workload.trace(&Device::simulator().with_target(device.target())?)?,
         };
         ensure!(!kernels.is_empty(), "the output is empty, so no kernel runs");

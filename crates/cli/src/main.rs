@@ -2,11 +2,13 @@
 
 mod attention;
 mod bench;
+mod conv;
 mod device;
 mod doctor;
 mod files;
 mod gemm;
 mod inspect;
+mod pool;
 mod rows;
 mod tune;
 
@@ -53,6 +55,10 @@ enum Run {
     Gemm(gemm::Run),
     /// softmax(scale · q·kᵀ) · v
     Attention(attention::Run),
+    /// activation(x ∗ weight + bias), over one to three axes
+    Conv(conv::Run),
+    /// Max or average pooling, over one to three axes
+    Pool(pool::Run),
     /// Softmax along an axis
     Softmax(rows::Softmax),
     /// Layer norm over the last axis
@@ -86,6 +92,8 @@ fn execute(Cli { command, device, json }: Cli) -> Result<()> {
         Command::Doctor => doctor::report(),
         Command::Run(Run::Gemm(options)) => options.run(&device)?,
         Command::Run(Run::Attention(options)) => options.run(&device)?,
+        Command::Run(Run::Conv(options)) => options.run(&device)?,
+        Command::Run(Run::Pool(options)) => options.run(&device)?,
         Command::Run(Run::Softmax(options)) => options.run(&device)?,
         Command::Run(Run::LayerNorm(options)) => options.run(Norm::layer(), &device)?,
         Command::Run(Run::RmsNorm(options)) => options.run(Norm::rms(), &device)?,

@@ -92,6 +92,7 @@ impl Builder {
         Some(match (op, b.bits()) {
             (Add | Sub | Or | Xor | Shl | Shr | Rem, Some(0)) | (Mul | Div, Some(1)) => a,
             (Mul | And | Div, Some(0)) => b,
+            (Rem, Some(1)) => zero(ty),
             (Sub | Xor, _) if a == b => zero(ty),
             (And | Or | Min | Max, _) if a == b => a,
             (Or, Some(bits)) if x.bits & !bits == 0 => b,

@@ -267,7 +267,7 @@ impl Verifier<'_> {
         };
         let is_box = |map: &u32, coordinates: &[Value]| {
             let count = |map: &TensorMap| match map.im2col {
-                Some(_) => matches!(op, Op::TmaLoad { .. }).then(|| 2 * map.rank - 2),
+                Some(_) => (!matches!(op, Op::TmaStore { .. })).then(|| 2 * map.rank - 2),
                 None => Some(map.rank),
             };
             self.kernel.tensor_maps.get(*map as usize).and_then(count) == Some(coordinates.len())

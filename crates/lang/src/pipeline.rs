@@ -18,7 +18,7 @@ const WARPS_PER_GROUP: u32 = WARPGROUP / WARP;
 const MBARRIER_BYTES: u32 = 8;
 
 /// The warpgroups that take from a [specialised](Pipeline::specialized) pipeline.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Consumers {
     /// How many use each stage together.
     pub warpgroups: u32,

@@ -121,10 +121,7 @@ impl Emitter<'_> {
             Op::TmaStore { map, ref coordinates, shared, eviction, adds } => {
                 self.tma_store(map, coordinates, shared, eviction, adds)
             }
-            Op::TmaPrefetch { map, ref coordinates } => {
-                let (rank, at) = (coordinates.len(), self.registers(coordinates));
-                emit!(self, "cp.async.bulk.prefetch.tensor.{rank}d.L2.global [%map{map}, {at}]");
-            }
+            Op::TmaPrefetch { map, ref coordinates } => self.tma_prefetch(map, coordinates),
             Op::TmaCommit => emit!(self, "cp.async.bulk.commit_group"),
             Op::TmaWait { pending } => emit!(self, "cp.async.bulk.wait_group.read {pending}"),
 

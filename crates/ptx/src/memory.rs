@@ -13,6 +13,15 @@ fn bracket(base: &str, displacement: i32) -> String {
     if displacement == 0 { format!("[{base}]") } else { format!("[{base}+{displacement}]") }
 }
 
+/// The parts of an instruction that name what TMA reads.
+struct TmaBox {
+    rank: usize,
+    mode: &'static str,
+    at: String,
+    /// The operand of an im2col map's offsets, with its comma.
+    taps: String,
+}
+
 impl Emitter<'_> {
     /// An address as a base and a displacement. The host computes a uniform whole, so its terms are in no register.
     pub(crate) fn displaced(&self, address: Value) -> (Value, u64) {
@@ -156,6 +165,23 @@ impl Emitter<'_> {
         (".L2::cache_hint", format!(", {policy}"))
     }
 
+    fn tma_box(&mut self, map: u32, coordinates: &[Value]) -> TmaBox {
+        let rank = self.kernel.tensor_maps[map as usize].rank;
+        let tap = |&tap: &Value| {
+            let tap = self.operand(tap);
+            self.compute(Type::U16, "cvt.u16.s32", &tap)
+        };
+        let taps: Vec<_> = coordinates[rank..].iter().map(tap).collect();
+        let (mode, taps) =
+            if taps.is_empty() { ("", String::new()) } else { (".im2col", format!(", {}", braces(taps))) };
+        TmaBox { rank, mode, at: format!("[%map{map}, {}]", self.registers(&coordinates[..rank])), taps }
+    }
+
+    pub(crate) fn tma_prefetch(&mut self, map: u32, coordinates: &[Value]) {
+        let TmaBox { rank, mode, at, taps } = self.tma_box(map, coordinates);
+        emit!(self, "cp.async.bulk.prefetch.tensor.{rank}d.L2.global{mode} {at}{taps}");
+    }
+
     pub(crate) fn tma_load(
         &mut self,
         map: u32,
@@ -164,15 +190,8 @@ impl Emitter<'_> {
         multicast: Option<Value>,
         eviction: Eviction,
     ) {
-        let (coordinates, taps) = coordinates.split_at(self.kernel.tensor_maps[map as usize].rank);
-        let tap = |&tap: &Value| {
-            let tap = self.operand(tap);
-            self.compute(Type::U16, "cvt.u16.s32", &tap)
-        };
-        let taps: Vec<_> = taps.iter().map(tap).collect();
-        let (mode, taps) =
-            if taps.is_empty() { ("", String::new()) } else { (".im2col", format!(", {}", braces(taps))) };
-        let ([to, barrier], from) = (offsets.map(|offset| self.shared(offset)), self.registers(coordinates));
+        let TmaBox { rank, mode, at, taps } = self.tma_box(map, coordinates);
+        let [to, barrier] = offsets.map(|offset| self.shared(offset));
         let (cast, mask) = multicast.map_or(("", String::new()), |mask| {
             let mask = self.operand(mask);
             (".multicast::cluster", format!(", {}", self.compute(Type::U16, "cvt.u16.u32", &mask)))
@@ -182,9 +201,8 @@ impl Emitter<'_> {
             self.architecture = Target::SM_90A;
         }
         let (hint, policy) = self.cache_hint(eviction);
-        let rank = coordinates.len();
         let opcode = format!("cp.async.bulk.tensor.{rank}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes");
-        emit!(self, "{opcode}{cast}{hint} {to}, [%map{map}, {from}], {barrier}{taps}{mask}{policy}");
+        emit!(self, "{opcode}{cast}{hint} {to}, {at}, {barrier}{taps}{mask}{policy}");
     }
 
     pub(crate) fn tma_store(&mut self, map: u32, coordinates: &[Value], shared: Value, eviction: Eviction, adds: bool) {

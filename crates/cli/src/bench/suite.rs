@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use warploom::Device;
 
 use super::{Row, Timer};
-use crate::{attention, gemm, rows};
+use crate::{attention, conv, gemm, pool, rows};
 
 /// An operator and its sizes.
 #[derive(Subcommand)]
@@ -20,6 +20,12 @@ pub enum Operator {
     GroupedGemm(gemm::GroupedFlags),
     /// Attention, or its gradients
     Attention(attention::Flags),
+    /// A convolution, or one of its gradients
+    #[command(alias = "conv2d")]
+    Conv(conv::Flags),
+    /// Pooling of square images
+    #[command(alias = "max_pool2d")]
+    Pool(pool::Flags),
     /// Softmax of each row
     Softmax(rows::Flags),
     /// Layer norm of each row, with a weight and a bias
@@ -40,6 +46,8 @@ pub enum Operator {
 pub enum Workload {
     Gemm(gemm::Workload),
     Attention(attention::Workload),
+    Conv(conv::Workload),
+    Pool(pool::Workload),
     Rows(rows::Workload),
 }
 
@@ -49,6 +57,8 @@ impl Operator {
             Self::Gemm(flags) => return Workload::Gemm(flags.workload(device)),
             Self::GroupedGemm(flags) => return Workload::Gemm(flags.workload(device)),
             Self::Attention(flags) => return Workload::Attention(flags.workload(device)),
+            Self::Conv(flags) => return Workload::Conv(flags.workload(device)),
+            Self::Pool(flags) => return Workload::Pool(flags.workload(device)),
             Self::Softmax(flags) => (rows::Kind::Softmax, flags),
             Self::LayerNorm(flags) => (rows::Kind::LayerNorm, flags),
             Self::RmsNorm(flags) => (rows::Kind::RmsNorm, flags),
@@ -65,6 +75,8 @@ impl Workload {
         match self {
             Self::Gemm(workload) => &workload.name,
             Self::Attention(workload) => &workload.name,
+            Self::Conv(workload) => &workload.name,
+            Self::Pool(workload) => &workload.name,
             Self::Rows(workload) => &workload.name,
         }
     }
@@ -74,6 +86,7 @@ impl Workload {
         match self {
             Self::Gemm(workload) => workload.enlist(device),
             Self::Attention(workload) => workload.enlist(device),
+            Self::Conv(workload) => workload.enlist(device),
             _ => bail!("its operator has one configuration, so there is nothing to tune"),
         }
     }
@@ -82,6 +95,8 @@ impl Workload {
         let rows = match self {
             Self::Gemm(workload) => workload.bench(timer),
             Self::Attention(workload) => workload.bench(timer),
+            Self::Conv(workload) => workload.bench(timer),
+            Self::Pool(workload) => workload.bench(timer).map(|row| vec![row]),
             Self::Rows(workload) => workload.bench(timer).map(|row| vec![row]),
         };
         rows.with_context(|| self.name().to_owned())
@@ -111,6 +126,10 @@ pub fn read(path: &Path, filters: &[String]) -> Result<(Vec<Workload>, Vec<Strin
                 entry.remove("op");
                 Ok(serde_json::from_value(entry.into()).map(Workload::Attention))
             }
+            op if op == "conv1d" || op == "conv2d" || op == "conv3d" => {
+                Ok(conv::Workload::of_entry(entry).map(Workload::Conv))
+            }
+            op if op == "max_pool2d" || op == "avg_pool2d" => Ok(pool::Workload::of_entry(entry).map(Workload::Pool)),
             op if serde_json::from_value::<rows::Kind>(op.clone()).is_ok() => {
                 Ok(serde_json::from_value(entry.into()).map(Workload::Rows))
             }

@@ -7,5 +7,5 @@ mod plans;
 mod run;
 mod workload;
 
-pub use run::Run;
+pub use run::{ActivationName, Run};
 pub use workload::{Flags, GroupedFlags, Workload};

@@ -46,11 +46,22 @@ pub struct Run {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum ActivationName {
+pub enum ActivationName {
     Relu,
     Gelu,
     GeluTanh,
     Silu,
+}
+
+impl From<ActivationName> for Activation {
+    fn from(name: ActivationName) -> Self {
+        match name {
+            ActivationName::Relu => Self::Relu,
+            ActivationName::Gelu => Self::Gelu,
+            ActivationName::GeluTanh => Self::GeluTanh,
+            ActivationName::Silu => Self::Silu,
+        }
+    }
 }
 
 /// A tensor as a batch of matrices.
@@ -172,12 +183,7 @@ impl Run {
         let device = device.open()?;
         let stream = &device.stream()?;
         let (axes, [m, n]) = (&shape[..shape.len() - 2], [extent(shape, 1), extent(shape, 0)]);
-        let activation = self.activation.map_or(Activation::Identity, |name| match name {
-            ActivationName::Relu => Activation::Relu,
-            ActivationName::Gelu => Activation::Gelu,
-            ActivationName::GeluTanh => Activation::GeluTanh,
-            ActivationName::Silu => Activation::Silu,
-        });
+        let activation = self.activation.map_or(Activation::Identity, Activation::from);
         let ending = Ending { bias: inputs.bias.is_some(), activation, residual: inputs.residual.is_some() };
         let plan = fused(
             adjust(Gemm::new(n, k).transpose_a(self.transpose_a).transpose_b(self.transpose_b)),

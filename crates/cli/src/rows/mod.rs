@@ -11,7 +11,7 @@ use serde::Deserialize;
 /// The types that they take.
 #[derive(Clone, Copy, Debug, ValueEnum, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Dtype {
+pub enum Dtype {
     Bf16,
     F16,
     F32,
@@ -33,4 +33,4 @@ macro_rules! with_type {
         $body
     }};
 }
-use with_type;
+pub(crate) use with_type;

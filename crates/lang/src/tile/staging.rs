@@ -37,7 +37,7 @@ impl<T: Element> Staging<T> {
     /// Starts to write a tile. Whole warps must call it.
     ///
     /// Where TMA cannot reach the window, each warp writes its slot out itself, a row at a time. If each warp's elements
-    /// are not one slot, this is [`Window::store`].
+    /// are not one slot, or the columns are contiguous and the rows not, this is [`Window::store`].
     #[track_caller]
     pub fn store(&self, window: &Window<T, ReadWrite>, tile: &Tile<T>) {
         self.send(window, tile, false);
@@ -52,6 +52,9 @@ impl<T: Element> Staging<T> {
         trace::check(!adds || own.is_some(), || "to be added, each warp's elements must be one slot".into());
         let Some((own, origin)) = own else { return window.store(tile) };
         let (window, tile) = (window.part(origin, slot.shape()), Tile::from_values(&own, tile.values.clone()));
+        if !adds && window.has_contiguous_columns() {
+            return window.store(&tile);
+        }
 
         // Only the elected lane has stores to wait for, and the others pass at once.
         self.tma(Op::TmaWait { pending: self.slots - 1 });

@@ -86,6 +86,18 @@ impl<T: Element, A: Access> Window<T, A> {
         is_vector(&self.places((0..width).map(|column| [0.into(), column.into()]), true.into()), size_of::<T>())
     }
 
+    /// Whether it is known that a step down is one element in memory, and a step across is not.
+    pub(crate) fn has_contiguous_columns(&self) -> bool {
+        let layout = self.view.layout();
+        let offset = |at: [u32; 2]| {
+            let located = layout.locate(at.map(Val::from).into(), Outside::Padding, true.into());
+            let offset = layout.wide_offset(&located, 1).ir();
+            trace::build(|builder| builder.kernel().split_constant(offset))
+        };
+        let [(base, first), down, across] = [[0, 0], [1, 0], [0, 1]].map(offset);
+        down == (base, first.wrapping_add(1)) && across != down
+    }
+
     pub(crate) fn fits(&self, shape: [u32; 2]) -> bool {
         trace::check(shape == self.shape, || format!("a window of {:?} does not fit a tile of {shape:?}", self.shape))
     }

@@ -10,7 +10,7 @@ use warploom_runtime::{Error, Result, ensure};
 ///
 /// It prints as, and parses from, `128x256x64,stages=4,band=8` and then `,warpgroups=2,teams=1,cluster=2x1` for Hopper,
 /// `,warps=1x4,cluster=1x1` for its warps, or `,warps=2x2` for the portable tier. `,splits=4` and `,direct` may follow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
     /// The M, N and K of a block's tile.
     pub tile: [u32; 3],
@@ -27,7 +27,7 @@ pub struct Config {
 }
 
 /// A family of kernels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Tier {
     /// `cp.async`, and warps that each multiply by themselves, on sm_80 and later.
     Portable {

@@ -147,8 +147,9 @@ pub(super) fn of_batch<T: Element, const R: usize, const N: usize, A: Access>(
 fn repeated<T: Element, O: Element, const R: usize>(vector: &In<T, R>, axis: usize, piece: &Piece<O>) -> Tile<T> {
     let (mut origin, shape) = (piece.origin(), piece.distribution().shape());
     origin[axis] = 0.into();
-    let matrix =
-        of_batch::<T, R, 1, _>(vector, piece.batch()).transform::<2>(|layout| layout.replicate(axis, shape[axis]));
+    let repeat = |vector: In<T>, count: Val<u32>| vector.transform::<2>(|layout| layout.replicate(axis, count));
+    let whole = repeat(of_batch(vector, piece.batch()), piece.out().shape()[axis].max(1));
+    let matrix = repeat(piece.region_of(&whole).transform(|layout| layout.freeze(axis, 0)), shape[axis].into());
     matrix.window(origin, shape).load(piece.distribution())
 }
 

@@ -52,7 +52,7 @@ pub use format::{BlockScaled, Format, Plain, Weights};
 pub use grouped::GroupedPlan;
 pub use input::{Current, Extents, Input, Output, PerColumn, PerElement, PerRow};
 pub use matrices::{Matrices, MatricesMut};
-pub use piece::Piece;
+pub use piece::{Piece, Region};
 pub use plan::Plan;
 pub use problem::Gemm;
 pub use quantized::{Quantized, Quantum};

@@ -1,12 +1,30 @@
 //! The piece of the output that an epilogue works on.
 
 use std::cell::Cell;
+use std::fmt;
 use std::rc::Rc;
 
-use warploom_runtime::lang::{Access, Distribution, Element, Out, Val, View, Window, fail};
+use warploom_runtime::lang::{Access, Distribution, Element, Layout, Out, Val, View, Window, fail};
 
 use super::compose::Work;
 use super::totals::Subtotals;
+
+/// How the batches of a product share one output, as a convolution's groups do.
+#[derive(Clone)]
+pub struct Region(Rc<dyn Fn(Layout, Val<u32>) -> Layout>);
+
+impl Region {
+    /// `part` makes the layout of any matrix that has the whole output's shape that of one batch's part.
+    pub fn new(part: impl Fn(Layout, Val<u32>) -> Layout + 'static) -> Self {
+        Self(Rc::new(part))
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Region")
+    }
+}
 
 /// A small rectangle of a GEMM's output, held by one warp. An [`Input`](super::Input) fetches what lines up with it.
 #[derive(Clone, Debug)]
@@ -15,6 +33,7 @@ pub struct Piece<O> {
     work: Work,
     origin: [Val<u32>; 2],
     distribution: Distribution,
+    pub(super) region: Option<Region>,
     pub(super) subtotals: Option<Subtotals>,
     /// How many of the epilogue's other outputs have been written.
     pub(super) written: Rc<Cell<u32>>,
@@ -40,6 +59,7 @@ impl<O: Element> Piece<O> {
             work,
             origin,
             distribution: distribution.clone(),
+            region: None,
             subtotals,
             written: Rc::default(),
             totals: Default::default(),
@@ -51,9 +71,14 @@ impl<O: Element> Piece<O> {
         &self.out
     }
 
-    /// Its batch, or its group.
+    /// Its batch, or its group. The regions of one output are all batch 0.
     pub fn batch(&self) -> Val<u32> {
-        self.work.batch
+        if self.region.is_some() { 0.into() } else { self.work.batch }
+    }
+
+    /// Its region of a view that has the output's shape.
+    pub(super) fn region_of<T: Element, A: Access>(&self, view: &View<T, 2, A>) -> View<T, 2, A> {
+        view.transform(|layout| self.region.iter().fold(layout, |layout, Region(part)| part(layout, self.work.batch)))
     }
 
     /// Its first row and column.
@@ -68,7 +93,8 @@ impl<O: Element> Piece<O> {
 
     /// The same rectangle of a view that has the output's shape, without the rows of other groups.
     pub fn window<T: Element, A: Access>(&self, view: &View<T, 2, A>) -> Window<T, A> {
-        self.work.end.into_iter().fold(view.window(self.origin, self.distribution.shape()), Window::ending_at)
+        let window = self.region_of(view).window(self.origin, self.distribution.shape());
+        self.work.end.into_iter().fold(window, Window::ending_at)
     }
 
     /// Refuses an epilogue that has left one of its outputs unwritten.

@@ -3,11 +3,11 @@
 //! An image has one to three spatial axes. Inside these operators every batch is `[image, depth, height, width, channel]`,
 //! at any strides, with ones for the spatial axes that it lacks.
 
-mod kernels;
+mod cache;
 mod sliding;
 mod threads;
 
-pub(crate) use kernels::Kernels;
+pub(crate) use cache::{Cache, Kernels};
 pub use sliding::Sliding;
 pub(crate) use sliding::{Slides, for_each_cover, for_each_tap};
 pub(crate) use threads::{Threads, flat};
@@ -44,6 +44,15 @@ impl Channels {
             _ => return None,
         };
         (1..=3).contains(&parts.1.len()).then_some(parts)
+    }
+
+    /// A dense batch as `[image, pixel, channel]`, which is what a [`Residual`](crate::conv::Residual) takes.
+    pub fn pixels<T: Element, const R: usize>(self, view: TensorView<T, R>) -> Result<TensorView<T, 3>> {
+        let [images, depth, height, width, channels] = self.lift(view)?.shape();
+        match self {
+            Self::First => view.reshape([images, channels, depth * height * width])?.permute([0, 2, 1]),
+            Self::Last => view.reshape([images, depth * height * width, channels]),
+        }
     }
 
     fn order<const R: usize>(self) -> [usize; R] {

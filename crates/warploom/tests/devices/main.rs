@@ -4,6 +4,7 @@ mod array;
 mod attention;
 mod attention_cache;
 mod attention_case;
+mod conv;
 mod elementwise;
 mod gemm;
 mod images;
@@ -16,6 +17,7 @@ mod softmax;
 fn main() -> std::process::ExitCode {
     let mut suite = warploom_testing::Suite::default();
     [gemm::add, elementwise::add, reduce::add, softmax::add, norm::add].iter().for_each(|add| add(&mut suite));
+    conv::add(&mut suite);
     pool::add(&mut suite);
     [attention::add, attention_cache::add].iter().for_each(|add| add(&mut suite));
     suite.run()

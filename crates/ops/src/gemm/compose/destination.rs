@@ -10,7 +10,7 @@ use warploom_runtime::lang::{
 use super::Work;
 use crate::gemm::epilogue::Fusion;
 use crate::gemm::totals::Subtotals;
-use crate::gemm::{Config, Input, Piece};
+use crate::gemm::{Config, Input, Piece, Region};
 
 /// The rows of the pieces that a warp finishes one after another, so that few registers are in use at once.
 const PIECE_ROWS: u32 = 16;
@@ -39,6 +39,8 @@ pub struct Destination<'a, S, I: Input<O>, O> {
     pub(super) fusion: &'a Fusion<S, I, O>,
     outlet: &'a dyn Fn(Work) -> Outlet<I, O>,
     aligned: bool,
+    region: Option<Region>,
+    is_transposed: bool,
     subtotals: Option<Subtotals>,
     staging: OnceCell<Staging<O>>,
 }
@@ -52,7 +54,19 @@ pub(super) struct Fetched<I, O> {
 impl<'a, S: Element, I: Input<O>, O: Element> Destination<'a, S, I, O> {
     /// `aligned` says that the views' rows are known to be contiguous, so that their addresses take few registers.
     pub fn new(fusion: &'a Fusion<S, I, O>, outlet: &'a dyn Fn(Work) -> Outlet<I, O>, aligned: bool) -> Self {
-        Self { fusion, outlet, aligned, subtotals: None, staging: OnceCell::new() }
+        Self { fusion, outlet, aligned, region: None, is_transposed: false, subtotals: None, staging: OnceCell::new() }
+    }
+
+    /// Makes each batch a region of the outlet's output, and of its inputs.
+    #[must_use]
+    pub fn with_region(self, region: Region) -> Self {
+        Self { region: Some(region), ..self }
+    }
+
+    /// Says whether the product is the output's transpose. The epilogue still sees the output as it is.
+    #[must_use]
+    pub fn transposed(self, is_transposed: bool) -> Self {
+        Self { is_transposed, ..self }
     }
 
     pub(in crate::gemm) fn with_subtotals(self, subtotals: Subtotals) -> Self {
@@ -72,12 +86,16 @@ impl<'a, S: Element, I: Input<O>, O: Element> Destination<'a, S, I, O> {
             origin = origin.map(|coordinate| Var::new(coordinate).get());
         }
         let (out, parameter) = (self.outlet)(work);
-        let piece = Piece::new(out, work, origin, distribution, self.subtotals.clone());
+        let (origin, distribution) =
+            if self.is_transposed { ([origin[1], origin[0]], &distribution.t()) } else { (origin, distribution) };
+        let mut piece = Piece::new(out, work, origin, distribution, self.subtotals.clone());
+        piece.region.clone_from(&self.region);
         Fetched { inputs: I::fetch(&parameter, &piece), piece }
     }
 
     /// Applies the epilogue to a piece's sums, and stores the result.
     pub(super) fn store(&self, Fetched { piece, inputs }: Fetched<I, O>, sums: &[Tile<S>]) {
+        let sums = &Vec::from_iter(sums.iter().map(|sums| if self.is_transposed { sums.t() } else { sums.clone() }));
         let result = self.fusion.apply(sums, inputs).broadcast(piece.distribution());
         match (self.staging.get(), piece.window(piece.out())) {
             (Some(staging), window) => staging.store(&window, &result),
@@ -96,7 +114,8 @@ impl<S: Element, I: Input<O>, O: Element> Finish<S> for Destination<'_, S, I, O>
         let shape @ [height, width] = Self::piece_shape(self.fusion, columns);
         let (line, pieces) = (width * size_of::<O>() as u32, rows / 64 * columns / self.gates() / width);
         let slots = (spare_shared_bytes() / 1024 * 1024 / (config.warps() * height * line)).min(pieces);
-        if config.warps_per_accumulator() > 1 && line >= 32 && slots > 0 {
+        let shape = if self.is_transposed { [width, height] } else { shape };
+        if config.warps_per_accumulator() > 1 && shape[1] * size_of::<O>() as u32 >= 32 && slots > 0 {
             self.staging.get_or_init(|| Staging::new(config.warps(), slots, shape));
         }
     }

@@ -11,6 +11,8 @@ use crate::gemm::Config;
 
 /// The registers that a consumer's thread has for its sums and the epilogue's inputs.
 const REGISTERS: u32 = 184;
+/// The same where more than two warpgroups share them.
+const FEWER_REGISTERS: u32 = 128;
 
 #[device]
 pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config, consumers: Consumers) {
@@ -62,7 +64,8 @@ pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config
                     pipeline.release();
                 }
             });
-            let spare = REGISTERS.saturating_sub(config.sum_registers(size_of::<A::Sum>()));
+            let registers = if config.warps() > 8 { FEWER_REGISTERS } else { REGISTERS };
+            let spare = registers.saturating_sub(config.sum_registers(size_of::<A::Sum>()));
             let finish = product.destination.begin(work, stages.origin(work), acc.distribution(), spare);
             if overlaps {
                 mma_wait(0);

@@ -27,6 +27,8 @@ impl Model {
         let most = match config.warps() {
             ..=8 if is_wgmma && !arithmetic.has_short_sums() => 192,
             ..=8 => 128,
+            // One instruction must fit in the registers that a thread starts with.
+            9..=12 if is_wgmma && !arithmetic.has_short_sums() && columns <= 192 => 128,
             9..=12 => 96,
             _ => 48,
         };

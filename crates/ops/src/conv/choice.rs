@@ -1,0 +1,216 @@
+//! Which configurations suit a problem, and which of them is fastest.
+
+use warploom_runtime::lang::{Consumers, Element, Factor, Feature, Slide, Target};
+use warploom_runtime::{Device, Result, ensure};
+
+use super::implicit::Implicit;
+use super::product::swapped;
+use super::shape::Problem;
+use super::{Config, Direct, NAME, Pass};
+use crate::gemm::compose::{Arithmetic, Model, Size};
+use crate::gemm::epilogue::Fusion;
+use crate::gemm::{self, Input, Tier};
+
+/// The most products of a group's channels for which a direct kernel is faster than tiles that are mostly empty.
+const SMALL_GROUP: u32 = 64;
+/// The most sums in a thread of a direct kernel.
+const MOST_SUMS: u32 = 64;
+/// The threads of a direct kernel that keep a multiprocessor busy.
+const THREADS_PER_SM: u32 = 512;
+/// How many configurations the tuner tries.
+const CANDIDATES: usize = 24;
+/// The shared memory that three warpgroups have for stages, beside that through which their results leave.
+const STAGE_BYTES: u32 = 202 << 10;
+/// The bytes of the narrowest panel of a shared tile.
+const NARROWEST: u32 = 32;
+
+/// A problem on a device.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Chooser {
+    problem: Problem,
+    /// The bytes of an operand's element.
+    size: u32,
+    sm_count: u32,
+    /// For the portable tier, if TMA cannot take the patches.
+    model: Model,
+    /// That of the transposed product.
+    swapped: Model,
+    suits_tma: bool,
+}
+
+impl Chooser {
+    pub(super) fn new<T: Factor, I: Input<O>, O: Element>(
+        problem: Problem,
+        fusion: &Fusion<T::Sum, I, O>,
+        device: &Device,
+    ) -> Result<Self> {
+        let size = size_of::<T>() as u32;
+        let suits_tma = Slide::suit_tma(&problem.patch_slides(size)[3 - problem.axes..]);
+        let falls_back = !suits_tma && device.target().has(Feature::Wgmma);
+        let device = &if falls_back { device.with_target(Target::SM_80)? } else { device.clone() };
+        let model = Model::new(device, Arithmetic::of::<T>(problem.orders()), fusion)?;
+        let swapped = Model::new(device, Arithmetic::of::<T>(swapped(problem.orders())), fusion)?;
+        Ok(Self { problem, size, sm_count: device.sm_count(), model, swapped, suits_tma })
+    }
+
+    /// Refuses a configuration that does not suit. Tracing finds the rest.
+    pub(super) fn check(&self, config: Config) -> Result<Config> {
+        let problem = &self.problem;
+        match config {
+            Config::Gemm(inner) | Config::Swapped(inner) => {
+                let is_swapped = config == Config::Swapped(inner);
+                let may_swap = problem.pass != Pass::Weight && inner.splits == 1;
+                ensure!(
+                    !is_swapped || may_swap,
+                    NAME,
+                    "{config}: neither split sums nor those of the weights are swapped"
+                );
+                let (is_hopper, has_teams) = inner.specialized().map_or((false, false), |(it, _)| (true, it.teams > 1));
+                ensure!(!is_hopper || self.suits_tma, NAME, "{config}: TMA cannot take this filter, stride or padding");
+                let is_even = problem.phase_count() == 1 || !has_teams && inner.splits == 1;
+                ensure!(is_even, NAME, "{config}: the phases of a strided gradient have neither teams nor splits");
+                ensure!(!inner.direct, NAME, "{config}: operands that are not aligned are always copied");
+                if is_swapped { self.swapped } else { self.model }.check(inner)?;
+            }
+            Config::Direct(Direct { channels, pixels }) => {
+                let is_sane = matches!(channels, 1 | 2 | 4) && (1..=2 * MOST_SUMS / channels).contains(&pixels);
+                ensure!(is_sane, NAME, "{config}: a thread has 1, 2 or 4 channels, and up to {} sums", 2 * MOST_SUMS);
+                let [_, to] = problem.sides();
+                let whole = if problem.is_depthwise() { problem.groups } else { to.channels };
+                ensure!(whole.is_multiple_of(channels), NAME, "{config}: {channels} channels do not divide {whole}");
+                let width = to.image[2];
+                let divides = problem.pass != Pass::Weight || width.is_multiple_of(pixels);
+                ensure!(divides, NAME, "{config}: {pixels} pixels do not divide a width of {width}");
+            }
+        }
+        Ok(config)
+    }
+
+    fn has_small_groups(&self) -> bool {
+        let Problem { groups, x, y, .. } = self.problem;
+        groups > 1 && x.channels.saturating_mul(y.channels) <= SMALL_GROUP
+    }
+
+    /// The sizes that the GEMM's model takes.
+    fn gemm_size(&self, config: &gemm::Config, batch: usize) -> Size {
+        let implicit = Implicit::new(self.problem, self.size, config);
+        let copies = implicit.packings().into_iter().zip(self.problem.lifted(batch));
+        let copied =
+            copies.filter(|(packing, _)| packing.adds_zeros()).map(|(packing, [count, ..])| packing.len(count));
+        let unaligned_bytes = copied.fold(0, usize::saturating_add).saturating_mul(self.size as usize);
+        Size { unaligned_bytes, ..Size::new(implicit.batches() as usize, implicit.size(batch)) }
+    }
+
+    /// A configuration, and the same with the shallower steps that waste less on the channels of a tap.
+    fn depths(&self, config: gemm::Config, batch: usize) -> impl Iterator<Item = gemm::Config> {
+        let halve = |&config: &gemm::Config| {
+            let [m, n, k] = config.tile;
+            let stages = if config.specialized().is_some() { (2 * config.stages).min(16) } else { config.stages };
+            let may_halve = self.problem.pass != Pass::Weight && k * self.size > NARROWEST;
+            may_halve.then_some(gemm::Config { tile: [m, n, k / 2], stages, ..config })
+        };
+        let mut least = usize::MAX;
+        std::iter::successors(Some(config), halve).filter(move |config| {
+            let depth = self.gemm_size(config, batch).mnk[2];
+            depth < std::mem::replace(&mut least, depth)
+        })
+    }
+
+    /// A tile of 128 or 256 rows with a third warpgroup. Such tiles may fill the device in one wave, where those need two.
+    fn taller(&self, config: gemm::Config) -> Option<gemm::Config> {
+        let gemm::Config { tile: [m, n, k], tier: Tier::Hopper { consumers, cluster }, .. } = config else {
+            return None;
+        };
+        let tier = Tier::Hopper { consumers: Consumers { warpgroups: 3, teams: 1 }, cluster };
+        let (tile, stages) = ([m / 2 * 3, n, k], STAGE_BYTES / ((m / 2 * 3 + n) * k * self.size));
+        (consumers.warpgroups == 2 && n >= 64 && stages > 2).then_some(gemm::Config { tile, stages, tier, ..config })
+    }
+
+    /// The GEMM's candidates, as they are or swapped, each with its cycles.
+    fn products(&self, batch: usize, aligned: bool, is_swapped: bool) -> Vec<(f64, Config)> {
+        let model = if is_swapped { self.swapped } else { self.model }.with_aligned(aligned);
+        let size = |config: &gemm::Config| {
+            let size @ Size { mnk: [m, n, k], .. } = self.gemm_size(config, batch);
+            if is_swapped { Size { mnk: [n, m, k], ..size } } else { size }
+        };
+        let taller = |config| [Some(config), aligned.then(|| self.taller(config)).flatten()];
+        let tiles = model.candidates(1, false).into_iter().flat_map(taller).flatten();
+        let splits = |config| [Some(config), model.split(config, size(&config))];
+        let timed = |config: gemm::Config| match is_swapped {
+            // The tiles that share their patches run together.
+            true => {
+                let band = size(&config).mnk[0].div_ceil(config.tile[0] as usize).min(8) as u32;
+                (model.cycles(&config, size(&config)), Config::Swapped(gemm::Config { band, ..config }))
+            }
+            false => (model.cycles(&config, size(&config)), Config::Gemm(config)),
+        };
+        tiles.flat_map(|config| self.depths(config, batch)).flat_map(splits).flatten().map(timed).collect()
+    }
+
+    /// A direct kernel's instructions for a row of pixels, or more if there are too few threads to hide its loads.
+    fn direct_cost(&self, Direct { channels, pixels }: Direct, batch: usize) -> f64 {
+        let (problem, [from, to]) = (&self.problem, self.problem.sides());
+        let Slide { stride, dilation, .. } = problem.slides[2];
+        let [v, p, taps, stride, dilation] =
+            [channels, pixels, problem.unrolled_taps(), stride, dilation].map(f64::from);
+        // For the gradient of the data, one tap in a stride has a pixel. Which one is known only for whole strides.
+        let (step, share) = match problem.pass {
+            Pass::Data => (1.0, if p % stride == 0.0 { 1.0 / stride } else { 1.0 }),
+            _ => (stride, 1.0),
+        };
+        let loads = (p * taps).min((p - 1.0) * step + (taps - 1.0) * dilation + 1.0) * share;
+        let others = if problem.pass == Pass::Weight { p * (1.0 + v) } else { 2.0 * taps };
+        let row = p * taps * v * share + loads * (2.0 + if problem.is_depthwise() { v } else { 1.0 }) + others + 20.0;
+        let threads = f64::from(to.image[2].div_ceil(pixels)) * f64::from(problem.groups * to.channels / channels);
+        let rows = batch as f64 * f64::from(to.image[0] * to.image[1]);
+        let busy = if problem.pass == Pass::Weight { 0.0 } else { f64::from(self.sm_count * THREADS_PER_SM / 2) };
+        (rows * threads).max(busy) * row * f64::from(from.channels)
+    }
+
+    /// Those worth trying, fastest first by the model.
+    pub(super) fn candidates(&self, batch: usize, aligned: bool) -> Vec<Config> {
+        let mut timed = if self.has_small_groups() || batch == 0 {
+            let sizes = [4, 2, 1].into_iter().flat_map(|channels| {
+                (1..=(MOST_SUMS / channels).min(32)).map(move |pixels| Direct { channels, pixels })
+            });
+            Vec::from_iter(sizes.map(|direct| (self.direct_cost(direct, batch), Config::Direct(direct))))
+        } else {
+            let may_swap = aligned && self.size <= 2 && self.suits_tma && self.problem.phase_count() == 1;
+            let swapped = may_swap.then(|| self.products(batch, aligned, true)).unwrap_or_default();
+            [self.products(batch, aligned, false), swapped].concat()
+        };
+        timed.sort_by(|a, b| a.0.total_cmp(&b.0));
+        timed.into_iter().filter_map(|(_, config)| self.check(config).ok()).take(CANDIDATES).collect()
+    }
+
+    /// What the tuning file's names for the problem start with.
+    pub(super) fn name<T: Element, O: Element>(&self) -> String {
+        let Problem { pass, axes, order, groups, x, y, slides } = self.problem;
+        let along = |axis: usize| {
+            let Slide { size, stride, dilation, padding: [before, after] } = slides[axis];
+            format!("{}f{size}s{stride}d{dilation}p{before}+{after} ", x.image[axis])
+        };
+        let (image, epilogue) = (String::from_iter((3 - axes..3).map(along)), self.model.epilogue_name());
+        let kind = format!("conv {pass:?} {}>{} channels-{order:?}", T::TYPE, O::TYPE).to_lowercase();
+        format!("{kind} {groups}x{}>{} {image}{epilogue} ", x.channels, y.channels)
+    }
+
+    /// The parts into which a configuration cuts its sums, if a second kernel adds those, as `[batch, part, row, column]`.
+    pub(super) fn parts(&self, config: Config, batch: usize) -> Option<[usize; 4]> {
+        let ([batches, parts, rows], columns) = match config {
+            Config::Gemm(config) if config.splits > 1 => {
+                let Size { batches, mnk: [m, n, k], .. } = self.gemm_size(&config, batch);
+                ([batches, k.div_ceil(config.tile[2] as usize).min(config.splits as usize), m], n)
+            }
+            Config::Direct(direct) if self.problem.pass == Pass::Weight => {
+                let [taps, channels, filters] = self.problem.table_shape().map(|extent| extent as usize);
+                let threads =
+                    taps / self.problem.unrolled_taps() as usize * channels * filters / direct.channels as usize;
+                let rows = batch * (self.problem.y.pixels() / self.problem.y.image[2]) as usize;
+                ([1, ((self.sm_count * THREADS_PER_SM) as usize / threads).min(rows), taps * channels], filters)
+            }
+            _ => return None,
+        };
+        Some([batches, parts.max(1), rows, columns.next_multiple_of(4)])
+    }
+}

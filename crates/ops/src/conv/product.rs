@@ -1,0 +1,113 @@
+//! The kernels that are the GEMM's, with a convolution's views.
+
+use warploom_runtime::lang::{Element, Factor, In, Order, Out, Val, Window, kernel};
+
+use super::implicit::Implicit;
+use super::output::Output;
+use super::shape::Problem;
+use crate::gemm::compose::{Destination, Direct, Loader, Product, Tiles, Work};
+use crate::gemm::epilogue::Fusion;
+use crate::gemm::{Config, Input, Region};
+
+/// The factors of a product's transpose.
+struct Swapped<'a, T>(&'a dyn Loader<T>);
+
+/// How those lie in memory.
+pub(super) fn swapped([a, b]: [Order; 2]) -> [Order; 2] {
+    [b, a].map(|order| if order == Order::RowMajor { Order::ColumnMajor } else { Order::RowMajor })
+}
+
+impl<T: Element> Loader<T> for Swapped<'_, T> {
+    fn orders(&self) -> [Order; 2] {
+        swapped(self.0.orders())
+    }
+
+    fn steps(&self, batch: Val<u32>, depth: u32) -> Val<u32> {
+        self.0.steps(batch, depth)
+    }
+
+    fn a(&self, batch: Val<u32>, row: Val<u32>, step: Val<u32>, [rows, depth]: [u32; 2]) -> Window<T> {
+        self.0.b(batch, row, step, [depth, rows]).t()
+    }
+
+    fn b(&self, batch: Val<u32>, column: Val<u32>, step: Val<u32>, [depth, columns]: [u32; 2]) -> Window<T> {
+        self.0.a(batch, column, step, [columns, depth]).t()
+    }
+}
+
+/// Any pass over any number of axes.
+#[kernel]
+pub(super) fn conv_gemm<T: Factor, I: Input<O>, O: Element>(
+    a: In<T, 5>,
+    b: In<T, 5>,
+    inputs: I::Parameter,
+    out: Out<O, 5>,
+    #[constant] fusion: &Fusion<T::Sum, I, O>,
+    #[constant] implicit: Implicit,
+    #[constant] config: Config,
+    #[constant] is_swapped: bool,
+    #[constant] output: Output,
+) {
+    let out = output.declare(&implicit.problem, out);
+    let (whole, [rows, columns]) = (output.outlet::<I, O>(&out, inputs), implicit.shape(out.shape()[0]));
+    let (outlet, region) = (|_| whole.clone(), Region::new(move |layout, batch| implicit.region(layout, batch)));
+    let destination =
+        &Destination::new(fusion, &outlet, output.is_aligned()).with_region(region).transposed(is_swapped);
+    let factors = implicit.factors([a, b]);
+    let swapped = Swapped(&factors);
+    let (loader, shape) = match is_swapped {
+        true => (&swapped as &dyn Loader<T>, [columns, rows]),
+        false => (&factors as &dyn Loader<T>, [rows, columns]),
+    };
+    let tiles = Tiles::new(implicit.batches().into(), shape);
+    // SAFETY: the kernel has not touched global memory.
+    unsafe { Product { loader, main_loop: &Direct::default(), tiles, destination }.run(config) };
+}
+
+/// The same with the sums cut into parts, which it writes as `[batch, part, row, column]`.
+#[kernel]
+pub(super) fn conv_gemm_parts<T: Factor>(
+    a: In<T, 5>,
+    b: In<T, 5>,
+    sums: Out<T::Sum, 4>,
+    #[constant] implicit: Implicit,
+    #[constant] config: Config,
+) {
+    let sums = sums.with_aligned_rows(16).with_extent(0, implicit.batches());
+    let [batches, parts, rows, columns] = sums.shape();
+    let outlet = |work: Work| (sums.transform(|layout| layout.freeze(0, work.batch).freeze(0, work.part)), ());
+    let (tiles, plain) = (Tiles::new(batches, [rows, columns]).split(parts), Fusion::<T::Sum, (), T::Sum>::plain());
+    let destination = &Destination::new(&plain, &outlet, true);
+    // SAFETY: the kernel has not touched global memory.
+    unsafe {
+        Product { loader: &implicit.factors([a, b]), main_loop: &Direct::default(), tiles, destination }.run(config)
+    };
+}
+
+/// Adds the parts in their order, and applies the epilogue. They are a GEMM's, or else a direct kernel's.
+#[kernel]
+pub(super) fn conv_sum<S: Element, I: Input<O>, O: Element>(
+    sums: In<S, 4>,
+    inputs: I::Parameter,
+    out: Out<O, 5>,
+    #[constant] fusion: &Fusion<S, I, O>,
+    #[constant] problem: Problem,
+    #[constant] implicit: Option<Implicit>,
+    #[constant] output: Output,
+) {
+    let (out, [taps, channels, filters]) = (output.declare(&problem, out), problem.table_shape());
+    let (shape, region) = match implicit {
+        Some(implicit) => {
+            (implicit.shape(out.shape()[0]), Region::new(move |layout, batch| implicit.region(layout, batch)))
+        }
+        None => {
+            let transposed = Region::new(move |layout, _| layout.reshape([filters, taps * channels]).permute([1, 0]));
+            ([(taps * channels).into(), filters.into()], transposed)
+        }
+    };
+    let whole = output.outlet::<I, O>(&out, inputs);
+    let outlet = |_| whole.clone();
+    let destination = Destination::new(fusion, &outlet, output.is_aligned()).with_region(region);
+    // SAFETY: the kernel has not touched global memory.
+    unsafe { destination.sum_parts(&sums.with_aligned_rows(16), shape) };
+}

@@ -1,0 +1,308 @@
+//! Convolution and its gradients.
+
+use fastrand::Rng;
+use warploom::ops::conv::{Config, Conv, Pass, Residual, Shape};
+use warploom::ops::elementwise::Map;
+use warploom::ops::gemm::PerColumn;
+use warploom::ops::{Channels, Sliding};
+use warploom::prelude::*;
+use warploom_testing::{Outcome, Suite, add};
+
+use crate::array::*;
+use crate::images::Geometry;
+
+const TIERS: [Target; 2] = [Target::SM_80, Target::SM_90A];
+const PASSES: [Pass; 3] = [Pass::Forward, Pass::Data, Pass::Weight];
+
+pub fn add(suite: &mut Suite) {
+    add!(
+        suite.targets(&TIERS),
+        random_lines_are_right,
+        random_images_are_right,
+        random_volumes_are_right,
+        corner_cases_are_right,
+        other_types_are_right,
+        epilogues_are_fused,
+    );
+    add!(suite.both(), mistakes_are_named, an_empty_batch_has_a_gradient_of_zeros, a_warm_plan_compiles_nothing);
+    for target in TIERS {
+        add!(suite.gpu(target), every_candidate_is_right, a_batch_past_four_gibibytes_is_right);
+    }
+    suite.host("conv::configurations_print_and_parse", configurations_print_and_parse);
+}
+
+#[derive(Clone, Debug)]
+struct Case {
+    geometry: Geometry,
+    batch: usize,
+    groups: usize,
+    /// Of a group of the input, and of the output.
+    channels: [usize; 2],
+    lie: Lie,
+}
+
+impl Case {
+    fn new(geometry: Geometry, groups: usize, channels: [usize; 2]) -> Self {
+        Self { geometry, batch: 2, groups, channels, lie: Lie::Dense }
+    }
+
+    fn random(axes: usize, rng: &mut Rng) -> Self {
+        let any = |rng: &mut Rng, choices: &[usize]| choices[rng.usize(..choices.len())];
+        let (groups, channels) = match rng.u8(..6) {
+            0 => (any(rng, &[3, 8, 12]), [1, any(rng, &[1, 1, 2])]),
+            1 => (any(rng, &[2, 3]), [any(rng, &[2, 3, 4]), any(rng, &[1, 4, 8])]),
+            2 => (any(rng, &[2, 3]), [any(rng, &[16, 20, 32]), any(rng, &[16, 17, 24])]),
+            3 => (1, [rng.usize(1..=8), any(rng, &[5, 16, 40])]),
+            _ => (1, [any(rng, &[16, 24, 33, 72]), any(rng, &[3, 8, 40, 72])]),
+        };
+        let lie = if rng.u8(..3) > 0 { Lie::Dense } else { LIES[rng.usize(..LIES.len())] };
+        Self { geometry: Geometry::random(axes, rng), batch: rng.usize(1..=3), groups, channels, lie }
+    }
+
+    fn shape(&self) -> Shape {
+        let Self { ref geometry, groups, channels: [inputs, outputs], .. } = *self;
+        let plain = Shape::new(groups * inputs, groups * outputs, &geometry.image[..], geometry.sliding());
+        Shape { groups, channels: geometry.channels, ..plain }
+    }
+
+    /// Random operands for a pass, and what a direct convolution makes of them.
+    fn draw<T: Element, const R: usize>(
+        &self,
+        stream: &Stream,
+        pass: Pass,
+        rng: &mut Rng,
+    ) -> ([Array<T, R>; 2], Vec<f64>) {
+        let Self { ref geometry, batch, groups, channels: [inputs, outputs], lie } = *self;
+        let tensors @ [x, w, y] = &[
+            geometry.batch(batch, &geometry.image, groups * inputs),
+            geometry.batch(groups * outputs, &geometry.size, inputs),
+            geometry.batch(batch, &geometry.places(), groups * outputs),
+        ];
+        let [a, b, out] = match pass {
+            Pass::Forward => [0, 1, 2],
+            Pass::Data => [2, 1, 0],
+            Pass::Weight => [2, 0, 1],
+        };
+        let spread = if T::TYPE.is_float() { 1.0 } else { 128.0 };
+        let operands = [a, b].map(|index| Array::random(stream, tensors[index].shape(), lie, spread, rng));
+        let mut sums = vec![0.0; tensors[out].len()];
+        for (place, taps) in geometry.pixels().into_iter().enumerate() {
+            for (tap, pixel) in taps.into_iter().enumerate().filter_map(|(tap, pixel)| Some((tap, pixel?))) {
+                for (n, k) in (0..batch).flat_map(|n| (0..groups * outputs).map(move |k| (n, k))) {
+                    let mut at = [x.index(n, pixel, k / outputs * inputs), w.index(k, tap, 0), y.index(n, place, k)];
+                    let steps = [x.index(0, 0, 1), w.index(0, 0, 1)];
+                    for _ in 0..inputs {
+                        sums[at[out]] += operands[0].values[at[a]] * operands[1].values[at[b]];
+                        at = [at[0] + steps[0], at[1] + steps[1], at[2]];
+                    }
+                }
+            }
+        }
+        (operands, sums)
+    }
+
+    /// What `f32` may lose of the longest sum, whose terms are below 1.
+    fn tolerance<T: Element>(&self) -> [f64; 2] {
+        let (taps, pixels) =
+            (self.geometry.size.iter().product::<usize>(), self.geometry.places().iter().product::<usize>());
+        let terms = (taps * self.channels[0].max(self.channels[1])).max(self.batch * pixels);
+        if T::TYPE.is_float() { [0.0, 1e-6 * (terms + 16) as f64] } else { EXACT }
+    }
+
+    fn check<T: Factor, O: Element, const R: usize>(
+        &self,
+        device: &Device,
+        pass: Pass,
+        configs: &[Option<Config>],
+    ) -> Outcome {
+        let stream = &device.stream()?;
+        let ([a, b], expected) = self.draw::<T, R>(stream, pass, &mut Rng::with_seed(0));
+        for config in configs {
+            let conv = Conv::<T>::new(self.shape()).pass(pass).output::<O>();
+            let plan = config.iter().copied().fold(conv, Conv::config).build(device)?;
+            let what = (pass, plan.config(self.batch).to_string(), self);
+            let mut out = Array::poisoned(stream, self.shape().tensors(pass, self.batch)?[2][..].try_into()?, self.lie);
+            plan.run(stream, a.view(), b.view(), (), out.view_mut()).map_err(|error| format!("{what:?}: {error}"))?;
+            out.check(stream, &expected, self.tolerance::<T>(), what);
+        }
+        Ok(())
+    }
+
+    fn check_passes<T: Factor, const R: usize>(&self, device: &Device) -> Outcome {
+        PASSES.into_iter().try_for_each(|pass| self.check::<T, T, R>(device, pass, &[None]))
+    }
+}
+
+fn check_random<const R: usize>(device: &Device) -> Outcome {
+    let rounds = std::env::var("CONV_ROUNDS").map_or(6, |rounds| rounds.parse().unwrap());
+    // Each tier and device gets other cases.
+    let seed = 4 * R + 2 * usize::from(device.context().is_some()) + usize::from(device.target() == Target::SM_80);
+    let rng = &mut Rng::with_seed(seed as u64);
+    (0..rounds).try_for_each(|_| Case::random(R - 2, rng).check_passes::<bf16, R>(device))
+}
+
+fn random_lines_are_right(device: &Device) -> Outcome {
+    check_random::<3>(device)
+}
+
+fn random_images_are_right(device: &Device) -> Outcome {
+    check_random::<4>(device)
+}
+
+fn random_volumes_are_right(device: &Device) -> Outcome {
+    check_random::<5>(device)
+}
+
+fn corner_cases_are_right(device: &Device) -> Outcome {
+    // The image, the filter, the stride and the padding; the groups; and the channels of each.
+    let cases = [
+        ([5, 3, 1, 1], 1, [1, 1]),
+        ([1, 1, 1, 0], 1, [16, 24]),
+        ([2, 5, 1, 2], 1, [16, 8]),
+        ([8, 2, 3, 0], 1, [24, 16]),
+        ([12, 1, 11, 0], 1, [16, 16]),
+        ([12, 7, 2, 3], 1, [3, 16]),
+        ([9, 7, 1, 3], 8, [1, 1]),
+        ([9, 2, 3, 1], 4, [1, 1]),
+    ];
+    cases.into_iter().try_for_each(|(sizes, groups, channels)| {
+        Case::new(Geometry::even(2, sizes), groups, channels).check_passes::<bf16, 4>(device)
+    })
+}
+
+fn other_types_are_right(device: &Device) -> Outcome {
+    for (groups, channels) in [(1, [24, 20]), (1, [3, 16]), (8, [1, 1])] {
+        let case = Case::new(Geometry::even(2, [6, 3, 2, 1]), groups, channels);
+        case.check::<f16, f32, 4>(device, Pass::Weight, &[None])?;
+        case.check::<f16, f16, 4>(device, Pass::Forward, &[None])?;
+        case.check_passes::<f32, 4>(device)?;
+        case.check::<i8, i32, 4>(device, Pass::Forward, &[None])?;
+    }
+    Ok(())
+}
+
+fn epilogues_are_fused(device: &Device) -> Outcome {
+    let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(1));
+    for (pass, groups, channels, order) in [
+        (Pass::Forward, 1, [16, 24], Channels::Last),
+        (Pass::Forward, 2, [16, 24], Channels::First),
+        (Pass::Forward, 8, [1, 1], Channels::Last),
+        (Pass::Data, 2, [16, 16], Channels::Last),
+        (Pass::Data, 3, [2, 1], Channels::First),
+    ] {
+        let case = Case::new(Geometry { channels: order, ..Geometry::even(2, [7, 3, 2, 1]) }, groups, channels);
+        let ([a, b], sums) = case.draw::<f16, 4>(stream, pass, rng);
+        let shape: [usize; 4] = case.shape().tensors(pass, case.batch)?[2][..].try_into()?;
+        let axis = if order == Channels::First { 1 } else { 3 };
+        let bias = Array::<f32, 1>::random(stream, [shape[axis]], Lie::Dense, 1.0, rng);
+        let residual = Array::<f16, 4>::random(stream, shape, Lie::Dense, 1.0, rng);
+        let fused = |acc: Tile<f32>, bias: PerColumn<f32>, residual: Residual<f16>| {
+            ((acc + bias.load()).relu() + residual.load().cast()).cast::<f16>()
+        };
+        let plan = Conv::<f16>::new(case.shape()).pass(pass).epilogue(fused).build(device)?;
+        let mut out = Array::poisoned(stream, shape, Lie::Dense);
+        plan.run(stream, a.view(), b.view(), (bias.view(), order.pixels(residual.view())?), out.view_mut())?;
+        let terms = coordinates(shape).zip(sums).zip(&residual.values);
+        let expected =
+            Vec::from_iter(terms.map(|((at, sum), residual)| (sum + bias.values[at[axis]]).max(0.0) + residual));
+        out.check(stream, &expected, case.tolerance::<f16>(), (pass, case));
+    }
+    Ok(())
+}
+
+fn every_candidate_is_right(device: &Device) -> Outcome {
+    let case = Case { batch: 3, ..Case::new(Geometry::even(2, [13, 3, 1, 1]), 1, [72, 136]) };
+    std::thread::scope(|scope| {
+        for pass in PASSES {
+            let configs = Conv::<bf16>::new(case.shape()).pass(pass).build(device)?.candidates(case.batch);
+            for configs in configs.chunks(4).map(|some| Vec::from_iter(some.iter().copied().map(Some))) {
+                let case = &case;
+                scope.spawn(move || case.check::<bf16, bf16, 4>(device, pass, &configs).unwrap());
+            }
+        }
+        Ok(())
+    })
+}
+
+fn a_batch_past_four_gibibytes_is_right(device: &Device) -> Outcome {
+    let (stream, copy) = (&device.stream()?, Map::<Val<bf16>, Val<bf16>>::cast(device));
+    for (groups, channels) in [(1, [64, 64]), (64, [1, 1])] {
+        let case = Case { batch: 1, ..Case::new(Geometry::even(2, [16, 3, 1, 1]), groups, channels) };
+        let shape @ [batch, ..] = [(1 << 17) + 9, 16, 16, 64];
+        let [mut first, mut second] = [stream.zeros(shape)?, stream.zeros(shape)?];
+        for pass in PASSES {
+            // Only the last image is not zeros.
+            let ([a, b], expected) = case.draw::<bf16, 4>(stream, pass, &mut Rng::with_seed(2));
+            let plan = Conv::<bf16>::new(case.shape()).pass(pass).build(device)?;
+            let mut out = Array::poisoned(stream, case.shape().tensors(pass, 1)?[2][..].try_into()?, Lie::Dense);
+            copy.run(stream, a.view(), first.view_mut().slice(0, batch - 1..)?)?;
+            if pass == Pass::Weight {
+                copy.run(stream, b.view(), second.view_mut().slice(0, batch - 1..)?)?;
+                plan.run(stream, &first, &second, (), out.view_mut())?;
+            } else {
+                plan.run(stream, &first, b.view(), (), &mut second)?;
+                copy.run(stream, second.view().slice(0, batch - 1..)?, out.view_mut())?;
+            }
+            out.check(stream, &expected, case.tolerance::<bf16>(), (pass, &case));
+        }
+    }
+    Ok(())
+}
+
+fn an_empty_batch_has_a_gradient_of_zeros(device: &Device) -> Outcome {
+    let case = Case { batch: 0, ..Case::new(Geometry::even(2, [4, 3, 1, 1]), 1, [16, 16]) };
+    case.check_passes::<bf16, 4>(device)
+}
+
+fn a_warm_plan_compiles_nothing(device: &Device) -> Outcome {
+    let (stream, case) = (&device.stream()?, Case::new(Geometry::even(1, [40, 3, 1, 1]), 1, [20, 16]));
+    // Its own cache tells what this plan has compiled.
+    let device =
+        &device.context().map_or_else(|| Ok(Device::checked_simulator()), |it| Device::from_context(it.clone()))?;
+    let plan = Conv::<bf16>::new(case.shape()).build(device)?;
+    plan.warm(stream, 5)?;
+    let compiled = device.compiled_kernels().len();
+    for batch in 1..=5 {
+        let ([x, w], expected) =
+            Case { batch, ..case.clone() }.draw::<bf16, 3>(stream, Pass::Forward, &mut Rng::with_seed(3));
+        let mut y = Array::poisoned(stream, [batch, 40, 16], Lie::Dense);
+        stream.replay(&stream.capture(|| plan.run(stream, x.view(), w.view(), (), y.view_mut()))?)?;
+        y.check(stream, &expected, case.tolerance::<bf16>(), batch);
+    }
+    assert_eq!(device.compiled_kernels().len(), compiled);
+    Ok(())
+}
+
+fn mistakes_are_named(device: &Device) -> Outcome {
+    let shape = |groups, sliding| Shape { groups, ..Shape::new(96, 10, [4, 4], sliding) };
+    let says =
+        |error: Error, cause: &str| assert!(error.to_string().contains(cause), "`{error}` does not say `{cause}`");
+    for (shape, cause) in [
+        (shape(5, Sliding::new([3])), "conv: 96 input channels cannot be split into 5 groups"),
+        (shape(3, Sliding::new([3])), "10 output channels cannot be split into 3 groups"),
+        (shape(0, Sliding::new([3])), "into 0 groups"),
+        (shape(1, Sliding::new([7, 3]).padding([1])), "spans [7, 3] does not fit an image of [4, 4], which is [6, 6]"),
+        (shape(1, Sliding::new([3]).stride([1, 0])), "the stride is [1, 0]"),
+        (shape(1, Sliding::new([3]).dilation([usize::MAX])), "the dilation is"),
+    ] {
+        says(Conv::<bf16>::new(shape).build(device).unwrap_err(), cause);
+    }
+    let (stream, conv) = (&device.stream()?, Conv::<bf16>::new(shape(2, Sliding::new([3]))));
+    let (x, w, mut y) = (stream.zeros([1, 96, 4, 4])?, stream.zeros([10, 96, 3, 3])?, stream.zeros([1, 10, 2, 2])?);
+    let wrong = conv.clone().build(device)?.run(stream, &x, &w, (), &mut y);
+    says(wrong.unwrap_err(), "w has shape [10, 96, 3, 3], and must have [10, 48, 3, 3]");
+    says(conv.clone().config("direct=4x8".parse()?).build(device).unwrap_err(), "do not divide");
+    says(conv.pass(Pass::Weight).epilogue(|acc: Tile<f32>| acc).build(device).unwrap_err(), "no epilogue");
+    Ok(())
+}
+
+fn configurations_print_and_parse() -> Outcome {
+    for (groups, channels) in [(1, [64, 64]), (64, [1, 1])] {
+        let case = Case::new(Geometry::even(2, [16, 3, 1, 1]), groups, channels);
+        for config in Conv::<bf16>::new(case.shape()).build(&Device::simulator())?.candidates(8) {
+            assert_eq!(config.to_string().parse::<Config>()?, config);
+        }
+    }
+    assert!("direct=4".parse::<Config>().is_err());
+    Ok(())
+}
