@@ -134,7 +134,7 @@ impl Case {
 }
 
 fn check_random<const R: usize>(device: &Device) -> Outcome {
-    let rounds = std::env::var("CONV_ROUNDS").map_or(6, |rounds| rounds.parse().unwrap());
+    let rounds = if device.context().is_some() { 8 } else { 12 };
     // Each tier and device gets other cases.
     let seed = 4 * R + 2 * usize::from(device.context().is_some()) + usize::from(device.target() == Target::SM_80);
     let rng = &mut Rng::with_seed(seed as u64);
