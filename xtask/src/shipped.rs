@@ -1,6 +1,7 @@
 //! The kernels that the operators ship: each default configuration, in each form that changes its code.
 
 mod attention;
+mod images;
 
 use std::collections::HashSet;
 
@@ -22,7 +23,9 @@ pub fn modules() -> Result<Vec<Module>> {
     let (mut modules, mut seen) = (Vec::new(), HashSet::new());
     for target in TARGETS {
         let device = &Device::simulator().with_target(target)?;
-        for (name, kernel) in [gemms(device)?, row_kernels(device)?, attention::kernels(device)?].concat() {
+        for (name, kernel) in
+            [gemms(device)?, row_kernels(device)?, attention::kernels(device)?, images::kernels(device)?].concat()
+        {
             let text = warploom::ptx::lower(&kernel).text;
             if seen.insert((target, text.clone())) {
                 modules.push(Module { name: format!("{} ({name})", kernel.name), target, text });

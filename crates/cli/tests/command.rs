@@ -296,6 +296,49 @@ fn a_tuned_attention_is_used_for_like_sizes() {
 }
 
 #[test]
+fn images_are_convolved_and_pooled() {
+    let folder = Folder::new();
+    folder.npy("x.npy", "(1, 2, 4)", &[1.0, 2.0, 3.0, 4.0, 0.0, f32::NAN, 5.0, 1.0]);
+    folder.npy("line.npy", "(1, 4, 1)", &[1.0, 2.0, 3.0, 4.0]);
+    folder.npy("w.npy", "(2, 2, 1)", &[1.0, 10.0, -1.0, 0.0]);
+    folder.npy("bias.npy", "(2,)", &[0.5, 1.0]);
+    let conv = "conv --x line.npy --weight w.npy --channels-last --bias bias.npy --activation relu";
+    let moved = format!("{conv} --stride 2 --padding 1 --padding-after=0");
+    assert_eq!(folder.output::<f32>(&moved), (vec![1, 2, 2], vec![10.5, 1.0, 32.5, 0.0]));
+    let pool = "pool --x x.npy --kind max --window 2 --ignore-nan";
+    assert_eq!(folder.output::<f32>(pool), (vec![1, 2, 2], vec![2.0, 4.0, 0.0, 5.0]));
+    let average = "pool --x line.npy --channels-last --kind avg --window 2 --padding 1";
+    assert_eq!(folder.output::<f32>(average), (vec![1, 3, 1], vec![0.5, 2.5, 2.0]));
+
+    folder.refuses(&format!("run {conv} --stride 0 --out out.npy"), &["the stride is [0]"]);
+    folder.refuses(&format!("run {conv} --groups 3 --out out.npy"), &["1 input channels", "3 groups"]);
+    folder.refuses("run conv --x a.npy --weight w.npy --out out.npy", &["--x a.npy", "3 to 5 axes"]);
+    folder.refuses("run pool --x x.npy --kind max --window 5 --out out.npy", &["spans [5]", "[4]"]);
+}
+
+#[test]
+fn convolutions_are_checked_timed_and_tuned() {
+    let folder = Folder::new();
+    let sizes = "conv --batch 2 --size 6 --in-channels 4 --out-channels 8 --stride 2 --padding 1";
+    for flags in ["forward --dtype i8", "data --groups 2", "weight --channels-first --axes 3"] {
+        let row = &folder.json(&format!("bench {sizes} --direction {flags}"))["rows"][0];
+        assert!(row["error"].as_f64().unwrap() < 5e-3, "{row}");
+    }
+    assert_eq!(folder.json("bench pool --size 9 --window 3 --padding 1")["rows"][0]["error"], 0.0);
+    assert!(folder.run("inspect conv --emit ptx").unwrap().contains(".im2col"));
+
+    let report = |verb: &str| {
+        let mut command = folder.command(&format!("{verb} {sizes} --groups 4 --json"));
+        serde_json::from_slice::<Value>(&command.env("WARPLOOM_TUNING_FILE", "t.json").output().unwrap().stdout)
+            .unwrap()
+    };
+    let saved = report("tune")["saved"][0]["config"].clone();
+    let file = fs::read_to_string(folder.path("t.json")).unwrap();
+    fs::write(folder.path("t.json"), file.replace(saved.as_str().unwrap(), "direct=1x2")).unwrap();
+    assert_eq!(report("bench")["rows"][0]["config"], "direct=1x2");
+}
+
+#[test]
 fn kernels_print_for_any_target() {
     let folder = Folder::new();
     let ptx =

@@ -109,9 +109,10 @@ impl Workload {
         // What a plan refuses is refused before any data is made. The device keeps the kernels of a sweep.
         configs.par_iter().try_for_each(|&config| {
             let plan = self.plan::<T, O>(device, config)?;
-            anyhow::Ok(if configs.len() > 1 {
-                plan.compile(self.batch())?
-            })
+            if configs.len() > 1 {
+                plan.compile(self.batch())?;
+            }
+            anyhow::Ok(())
         })?;
         let mut data = self.data::<T, O>(timer)?;
 

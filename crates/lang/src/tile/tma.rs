@@ -38,8 +38,10 @@ struct Mapping<'a> {
     axes: Vec<Axis>,
     im2col: Option<Im2col>,
     /// The coordinates of the box that starts at a row and a column.
-    locate: Box<dyn Fn([Val<u32>; 2]) -> Vec<Val<u32>> + 'a>,
+    locate: Box<Locate<'a>>,
 }
+
+type Locate<'a> = dyn Fn([Val<u32>; 2]) -> Vec<Val<u32>> + 'a;
 
 impl Axis {
     fn of(outline: &Outline) -> Vec<Self> {

@@ -79,6 +79,7 @@ impl Chooser {
                 let whole = if problem.is_depthwise() { problem.groups } else { to.channels };
                 ensure!(whole.is_multiple_of(channels), NAME, "{config}: {channels} channels do not divide {whole}");
                 let width = to.image[2];
+                ensure!(pixels <= width, NAME, "{config}: {pixels} pixels are more than the width of {width}");
                 let divides = problem.pass != Pass::Weight || width.is_multiple_of(pixels);
                 ensure!(divides, NAME, "{config}: {pixels} pixels do not divide a width of {width}");
             }
@@ -176,7 +177,7 @@ impl Chooser {
             Vec::from_iter(sizes.map(|direct| (self.direct_cost(direct, batch), Config::Direct(direct))))
         } else {
             let may_swap = aligned && self.size <= 2 && self.suits_tma && self.problem.phase_count() == 1;
-            let swapped = may_swap.then(|| self.products(batch, aligned, true)).unwrap_or_default();
+            let swapped = if may_swap { self.products(batch, aligned, true) } else { Vec::new() };
             [self.products(batch, aligned, false), swapped].concat()
         };
         timed.sort_by(|a, b| a.0.total_cmp(&b.0));

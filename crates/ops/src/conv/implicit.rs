@@ -6,7 +6,7 @@
 //! | Data | The patches of `dy` | The weights, by tap and output channel | Group and phase |
 //! | Weight | `dy`, transposed | The patches of `x` | Group |
 
-use warploom_runtime::lang::{Element, In, Layout, Order, Slide, Val, Window};
+use warploom_runtime::lang::{Element, In, Layout, MAX_EXTENT, Order, Slide, Val, Window};
 
 use super::Pass;
 use super::pack::{Packing, VECTOR};
@@ -54,8 +54,10 @@ impl Problem {
 
     /// Whether the filter's rows are [folded](Implicit::is_folded), for elements of this size.
     fn folds(&self, size: u32) -> bool {
-        let Slide { size: taps, dilation, .. } = self.slides[2];
-        self.pass != Pass::Data && self.groups == 1 && taps > 1 && dilation == 1 && self.x.channels <= VECTOR / size
+        let Slide { size: taps, dilation, padding: [before, after], .. } = self.slides[2];
+        let row = self.x.image[2] + (before + after).cast_unsigned();
+        let has_few = self.groups == 1 && self.x.channels <= VECTOR / size;
+        self.pass != Pass::Data && has_few && taps > 1 && dilation == 1 && row < MAX_EXTENT / (2 * VECTOR)
     }
 
     /// The slides that make the patches.

@@ -61,11 +61,17 @@ impl Packing {
     /// Tells the compiler that a batch is so packed.
     pub(super) fn declare<T: Element, A: Access>(&self, view: View<T, 5, A>) -> View<T, 5, A> {
         let [depth, height, width, channels] = self.extents();
-        let rows = (1..).zip(self.extents()).fold(view, |view, (axis, extent)| view.with_extent(axis, extent));
-        // A row's pixels are merged to show the alignment of one whose channels alone are less than a vector.
+        let shaped = |view| {
+            (1..).zip(self.extents()).fold(view, |view: View<T, 5, A>, (axis, extent)| view.with_extent(axis, extent))
+        };
+        if channels.is_multiple_of(VECTOR / size_of::<T>() as u32) {
+            return shaped(view.with_aligned_rows(VECTOR)).with_dense_strides();
+        }
+        // A row's pixels are merged to show the alignment of one whose channels alone are not whole vectors.
         let row = width.saturating_mul(channels);
         let alignment = VECTOR.min((size_of::<T>() as u32) << row.trailing_zeros().min(4));
-        let rows = rows.with_dense_strides().transform::<4>(|layout| layout.merge(3..5)).with_aligned_rows(alignment);
+        let rows =
+            shaped(view).with_dense_strides().transform::<4>(|layout| layout.merge(3..5)).with_aligned_rows(alignment);
         let batch = rows.shape()[0];
         let rows = rows.with_shape([batch, depth.into(), height.into(), row.into()]).with_dense_strides();
         rows.transform(|layout| layout.unmerge(3, [width, channels]))
@@ -117,10 +123,10 @@ fn conv_pack<T: Element>(from: In<T, 5>, to: Out<T, 5>, #[constant] packing: Pac
     let most = if is_planar { 2 * VECTOR } else { VECTOR } / size_of::<T>() as u32;
     let together = 1 << each.trailing_zeros().min(most.ilog2());
     let run = if together == each { 1 << pixels.trailing_zeros().min((most / each).ilog2()) } else { 1 };
-    let rows = to.transform::<4>(|layout| layout.merge(3..5));
-    let shape = [to.shape()[0], depth.into(), height.into(), (pixels / run).into(), each.into()];
-    Threads { axes: 3, channels: together, along_width: is_planar }.deal(shape, |n, [d, h, w], c| {
+    let runs = to.transform::<5>(|layout| layout.unmerge(3, [pixels / run, run]).merge(4..6));
+    let shape = runs.shape();
+    Threads { axes: 3, channels: together * run, along_width: is_planar }.deal(shape, |n, [d, h, w], c| {
         let values = (0..run).flat_map(|pixel| from.load_padded([n, d, h, w * run + pixel, c], together));
-        rows.store_clipped([n, d, h, w * (run * each) + c], &Vec::from_iter(values));
+        runs.store_clipped([n, d, h, w, c], &Vec::from_iter(values));
     });
 }

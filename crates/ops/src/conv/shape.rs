@@ -1,6 +1,6 @@
 //! The sizes of a convolution, and their rules.
 
-use warploom_runtime::lang::MAX_EXTENT;
+use warploom_runtime::lang::{MAX_EXTENT, Slide};
 use warploom_runtime::{Result, ensure};
 
 use super::NAME;
@@ -99,6 +99,12 @@ impl Problem {
             channels: (channels / groups) as u32,
         };
         let (x, y) = (side(volume(image), in_channels), side(places, out_channels));
+        // A stride that passes the end of the image, and a dilation of one tap, may as well be small.
+        let slides = [0, 1, 2].map(|axis| {
+            let slide @ Slide { size, stride, dilation, padding: [before, after] } = slides[axis];
+            let room = x.image[axis] + (before + after).cast_unsigned() - (size - 1) * dilation;
+            Slide { stride: stride.min(room), dilation: if size == 1 { 1 } else { dilation }, ..slide }
+        });
         let problem = Self { pass, axes: image.len(), order, groups: groups as u32, x, y, slides };
         let (taps, channels) = (problem.taps() as usize, in_channels.max(out_channels));
         ensure!(taps * channels <= MAX_FILTER, NAME, "{taps} taps of {channels} channels are more than {MAX_FILTER}");

@@ -23,6 +23,7 @@ pub fn add(suite: &mut Suite) {
         corner_cases_are_right,
         other_types_are_right,
         epilogues_are_fused,
+        random_candidates_are_right,
     );
     add!(suite.both(), mistakes_are_named, an_empty_batch_has_a_gradient_of_zeros, a_warm_plan_compiles_nothing);
     for target in TIERS {
@@ -183,13 +184,21 @@ fn other_types_are_right(device: &Device) -> Outcome {
 
 fn epilogues_are_fused(device: &Device) -> Outcome {
     let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(1));
-    for (pass, groups, channels, order) in [
+    let swapped: Config = "64x32x16,stages=3,band=1,warps=2x2,swapped".parse()?;
+    let split: Config = "32x32x16,stages=3,band=1,warps=2x2,splits=3".parse()?;
+    let configs = [None, Some(swapped), Some(split)].into_iter().chain([None; 4]);
+    for ((pass, groups, channels, order), config) in [
         (Pass::Forward, 1, [16, 24], Channels::Last),
+        (Pass::Forward, 2, [16, 24], Channels::Last),
+        (Pass::Forward, 2, [16, 20], Channels::Last),
         (Pass::Forward, 2, [16, 24], Channels::First),
         (Pass::Forward, 8, [1, 1], Channels::Last),
         (Pass::Data, 2, [16, 16], Channels::Last),
         (Pass::Data, 3, [2, 1], Channels::First),
-    ] {
+    ]
+    .into_iter()
+    .zip(configs)
+    {
         let case = Case::new(Geometry { channels: order, ..Geometry::even(2, [7, 3, 2, 1]) }, groups, channels);
         let ([a, b], sums) = case.draw::<f16, 4>(stream, pass, rng);
         let shape: [usize; 4] = case.shape().tensors(pass, case.batch)?[2][..].try_into()?;
@@ -199,13 +208,27 @@ fn epilogues_are_fused(device: &Device) -> Outcome {
         let fused = |acc: Tile<f32>, bias: PerColumn<f32>, residual: Residual<f16>| {
             ((acc + bias.load()).relu() + residual.load().cast()).cast::<f16>()
         };
-        let plan = Conv::<f16>::new(case.shape()).pass(pass).epilogue(fused).build(device)?;
+        let plan = config
+            .into_iter()
+            .fold(Conv::<f16>::new(case.shape()).pass(pass).epilogue(fused), Conv::config)
+            .build(device)?;
         let mut out = Array::poisoned(stream, shape, Lie::Dense);
         plan.run(stream, a.view(), b.view(), (bias.view(), order.pixels(residual.view())?), out.view_mut())?;
         let terms = coordinates(shape).zip(sums).zip(&residual.values);
         let expected =
             Vec::from_iter(terms.map(|((at, sum), residual)| (sum + bias.values[at[axis]]).max(0.0) + residual));
         out.check(stream, &expected, case.tolerance::<f16>(), (pass, case));
+    }
+    Ok(())
+}
+
+fn random_candidates_are_right(device: &Device) -> Outcome {
+    let rng = &mut Rng::with_seed(5);
+    for pass in PASSES.repeat(6) {
+        // Those for a large batch have the large tiles.
+        let case = Case::random(2, rng);
+        let configs = Conv::<bf16>::new(case.shape()).pass(pass).build(device)?.candidates(1 << rng.u32(..14));
+        case.check::<bf16, bf16, 4>(device, pass, &[Some(configs[rng.usize(..configs.len())])])?;
     }
     Ok(())
 }
@@ -291,7 +314,7 @@ fn mistakes_are_named(device: &Device) -> Outcome {
     let (x, w, mut y) = (stream.zeros([1, 96, 4, 4])?, stream.zeros([10, 96, 3, 3])?, stream.zeros([1, 10, 2, 2])?);
     let wrong = conv.clone().build(device)?.run(stream, &x, &w, (), &mut y);
     says(wrong.unwrap_err(), "w has shape [10, 96, 3, 3], and must have [10, 48, 3, 3]");
-    says(conv.clone().config("direct=4x8".parse()?).build(device).unwrap_err(), "do not divide");
+    says(conv.clone().config("direct=4x2".parse()?).build(device).unwrap_err(), "do not divide");
     says(conv.pass(Pass::Weight).epilogue(|acc: Tile<f32>| acc).build(device).unwrap_err(), "no epilogue");
     Ok(())
 }
