@@ -6,7 +6,7 @@ use warploom_runtime::{Device, Result, ensure};
 use super::implicit::Implicit;
 use super::product::swapped;
 use super::shape::Problem;
-use super::{Config, Direct, NAME, Pass};
+use super::{Config, Direct, Form, NAME, Pass};
 use crate::gemm::compose::{Arithmetic, Model, Size};
 use crate::gemm::epilogue::Fusion;
 use crate::gemm::{self, Input, Tier};
@@ -57,20 +57,15 @@ impl Chooser {
     pub(super) fn check(&self, config: Config) -> Result<Config> {
         let problem = &self.problem;
         match config {
-            Config::Gemm(inner) | Config::Swapped(inner) => {
-                let is_swapped = config == Config::Swapped(inner);
-                let may_swap = problem.pass != Pass::Weight && inner.splits == 1;
-                ensure!(
-                    !is_swapped || may_swap,
-                    NAME,
-                    "{config}: neither split sums nor those of the weights are swapped"
-                );
+            Config::Gemm(inner, form) => {
+                ensure!(self.allows(form), NAME, "{config}: this pass, filter or stride does not have that form");
+                ensure!(form != Form::Swapped || inner.splits == 1, NAME, "{config}: a swapped product is not split");
                 let (is_hopper, has_teams) = inner.specialized().map_or((false, false), |(it, _)| (true, it.teams > 1));
                 ensure!(!is_hopper || self.suits_tma, NAME, "{config}: TMA cannot take this filter, stride or padding");
                 let is_even = problem.phase_count() == 1 || !has_teams && inner.splits == 1;
                 ensure!(is_even, NAME, "{config}: the phases of a strided gradient have neither teams nor splits");
                 ensure!(!inner.direct, NAME, "{config}: operands that are not aligned are always copied");
-                if is_swapped { self.swapped } else { self.model }.check(inner)?;
+                self.model(form).check(inner)?;
             }
             Config::Direct(Direct { channels, pixels }) => {
                 let is_sane = matches!(channels, 1 | 2 | 4) && (1..=2 * MOST_SUMS / channels).contains(&pixels);
@@ -87,19 +82,33 @@ impl Chooser {
         Ok(config)
     }
 
+    fn model(&self, form: Form) -> Model {
+        if form == Form::Swapped { self.swapped } else { self.model }
+    }
+
+    fn allows(&self, form: Form) -> bool {
+        match form {
+            Form::Plain => true,
+            Form::Swapped => self.problem.pass != Pass::Weight,
+            Form::Shifted => self.problem.may_shift(self.size),
+        }
+    }
+
     fn has_small_groups(&self) -> bool {
         let Problem { groups, x, y, .. } = self.problem;
         groups > 1 && x.channels.saturating_mul(y.channels) <= SMALL_GROUP
     }
 
     /// The sizes that the GEMM's model takes.
-    fn gemm_size(&self, config: &gemm::Config, batch: usize) -> Size {
-        let implicit = Implicit::new(self.problem, self.size, config);
+    fn gemm_size(&self, config: &gemm::Config, form: Form, batch: usize) -> Size {
+        let implicit = Implicit::new(self.problem, self.size, config, form);
         let copies = implicit.packings().into_iter().zip(self.problem.lifted(batch));
         let copied =
             copies.filter(|(packing, _)| packing.adds_zeros()).map(|(packing, [count, ..])| packing.len(count));
         let unaligned_bytes = copied.fold(0, usize::saturating_add).saturating_mul(self.size as usize);
-        Size { unaligned_bytes, ..Size::new(implicit.batches() as usize, implicit.size(batch)) }
+        let [m, n, k] = implicit.size(batch);
+        let mnk = if form == Form::Swapped { [n, m, k] } else { [m, n, k] };
+        Size { unaligned_bytes, ..Size::new(implicit.batches() as usize, mnk) }
     }
 
     /// A configuration, and the same with the shallower steps that waste less on the channels of a tap.
@@ -112,7 +121,7 @@ impl Chooser {
         };
         let mut least = usize::MAX;
         std::iter::successors(Some(config), halve).filter(move |config| {
-            let depth = self.gemm_size(config, batch).mnk[2];
+            let depth = self.gemm_size(config, Form::Plain, batch).mnk[2];
             depth < std::mem::replace(&mut least, depth)
         })
     }
@@ -127,23 +136,17 @@ impl Chooser {
         (consumers.warpgroups == 2 && n >= 64 && stages > 2).then_some(gemm::Config { tile, stages, tier, ..config })
     }
 
-    /// The GEMM's candidates, as they are or swapped, each with its cycles.
-    fn products(&self, batch: usize, aligned: bool, is_swapped: bool) -> Vec<(f64, Config)> {
-        let model = if is_swapped { self.swapped } else { self.model }.with_aligned(aligned);
-        let size = |config: &gemm::Config| {
-            let size @ Size { mnk: [m, n, k], .. } = self.gemm_size(config, batch);
-            if is_swapped { Size { mnk: [n, m, k], ..size } } else { size }
-        };
+    /// The GEMM's candidates for one form, each with its cycles.
+    fn products(&self, form: Form, batch: usize, aligned: bool) -> Vec<(f64, Config)> {
+        let (model, size) = (self.model(form).with_aligned(aligned), |config: &_| self.gemm_size(config, form, batch));
         let taller = |config| [Some(config), aligned.then(|| self.taller(config)).flatten()];
         let tiles = model.candidates(1, false).into_iter().flat_map(taller).flatten();
         let splits = |config| [Some(config), model.split(config, size(&config))];
-        let timed = |config: gemm::Config| match is_swapped {
+        let timed = |config: gemm::Config| {
             // The tiles that share their patches run together.
-            true => {
-                let band = size(&config).mnk[0].div_ceil(config.tile[0] as usize).min(8) as u32;
-                (model.cycles(&config, size(&config)), Config::Swapped(gemm::Config { band, ..config }))
-            }
-            false => (model.cycles(&config, size(&config)), Config::Gemm(config)),
+            let rows = size(&config).mnk[0].div_ceil(config.tile[0] as usize).min(8) as u32;
+            let config = gemm::Config { band: if form == Form::Swapped { rows } else { 1 }, ..config };
+            (model.cycles(&config, size(&config)), Config::Gemm(config, form))
         };
         tiles.flat_map(|config| self.depths(config, batch)).flat_map(splits).flatten().map(timed).collect()
     }
@@ -176,9 +179,10 @@ impl Chooser {
             });
             Vec::from_iter(sizes.map(|direct| (self.direct_cost(direct, batch), Config::Direct(direct))))
         } else {
-            let may_swap = aligned && self.size <= 2 && self.suits_tma && self.problem.phase_count() == 1;
-            let swapped = if may_swap { self.products(batch, aligned, true) } else { Vec::new() };
-            [self.products(batch, aligned, false), swapped].concat()
+            let may_swap = aligned && self.size <= 2 && self.problem.phase_count() == 1;
+            let forms = [Form::Plain, Form::Swapped, Form::Shifted].into_iter();
+            let forms = forms.filter(|&form| self.allows(form) && (may_swap || form != Form::Swapped));
+            forms.flat_map(|form| self.products(form, batch, aligned)).collect()
         };
         timed.sort_by(|a, b| a.0.total_cmp(&b.0));
         timed.into_iter().filter_map(|(_, config)| self.check(config).ok()).take(CANDIDATES).collect()
@@ -199,8 +203,8 @@ impl Chooser {
     /// The parts into which a configuration cuts its sums, if a second kernel adds those, as `[batch, part, row, column]`.
     pub(super) fn parts(&self, config: Config, batch: usize) -> Option<[usize; 4]> {
         let ([batches, parts, rows], columns) = match config {
-            Config::Gemm(config) if config.splits > 1 => {
-                let Size { batches, mnk: [m, n, k], .. } = self.gemm_size(&config, batch);
+            Config::Gemm(config, form) if config.splits > 1 => {
+                let Size { batches, mnk: [m, n, k], .. } = self.gemm_size(&config, form, batch);
                 ([batches, k.div_ceil(config.tile[2] as usize).min(config.splits as usize), m], n)
             }
             Config::Direct(direct) if self.problem.pass == Pass::Weight => {

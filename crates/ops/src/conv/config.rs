@@ -10,16 +10,36 @@ use crate::gemm;
 
 /// How a convolution is computed. Any one is right, or is refused with the reason.
 ///
-/// It prints as, and parses from, a [GEMM's configuration](gemm::Config), perhaps followed by `,swapped`, or
+/// It prints as, and parses from, a [GEMM's configuration](gemm::Config) that `,swapped` or `,shifted` may follow, or
 /// `direct=4x14`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Config {
     /// By the GEMM, over a view of the patches.
-    Gemm(gemm::Config),
-    /// The same with the channels as the rows and the pixels as the columns, which a warpgroup can have more of.
-    Swapped(gemm::Config),
+    Gemm(gemm::Config, Form),
     /// By multiply-adds in each thread.
     Direct(Direct),
+}
+
+/// Which matrix product a convolution is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    /// That of the patches and the weights, or for their gradient of `dy` and the patches.
+    Plain,
+    /// Its transpose, whose columns are the pixels. A warpgroup can have more columns than rows.
+    Swapped,
+    /// For the gradient of the weights, with the taps along the width moved from `x` to `dy`. With few output channels
+    /// that makes a squarer product, which loads less.
+    Shifted,
+}
+
+impl Form {
+    fn suffix(self) -> &'static str {
+        match self {
+            Self::Plain => "",
+            Self::Swapped => ",swapped",
+            Self::Shifted => ",shifted",
+        }
+    }
 }
 
 /// What a thread of a direct kernel has.
@@ -34,8 +54,7 @@ pub struct Direct {
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Gemm(config) => config.fmt(f),
-            Self::Swapped(config) => write!(f, "{config},swapped"),
+            Self::Gemm(config, form) => write!(f, "{config}{}", form.suffix()),
             Self::Direct(Direct { channels, pixels }) => write!(f, "direct={channels}x{pixels}"),
         }
     }
@@ -45,10 +64,11 @@ impl FromStr for Config {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        if let Some(text) = text.strip_suffix(",swapped") {
-            return text.parse().map(Self::Swapped);
-        }
-        let Some(sizes) = text.strip_prefix("direct=") else { return text.parse().map(Self::Gemm) };
+        let Some(sizes) = text.strip_prefix("direct=") else {
+            let with = |form: Form| Some((text.strip_suffix(form.suffix())?, form));
+            let (text, form) = with(Form::Swapped).or(with(Form::Shifted)).unwrap_or((text, Form::Plain));
+            return Ok(Self::Gemm(text.parse()?, form));
+        };
         let direct = |(channels, pixels): (&str, &str)| {
             Some(Self::Direct(Direct { channels: channels.parse().ok()?, pixels: pixels.parse().ok()? }))
         };

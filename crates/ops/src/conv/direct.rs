@@ -4,7 +4,8 @@
 use std::collections::BTreeMap;
 
 use warploom_runtime::lang::{
-    DeviceIterator, Dim, Distribution, Element, Factor, In, Out, Slide, Tile, Val, Var, kernel, range, unroll, when,
+    DeviceIterator, Dim, Distribution, Element, Factor, In, Out, Slide, Tile, Val, Var, kernel, range,
+    set_blocks_per_sm, unroll, when,
 };
 
 use super::output::Output;
@@ -194,6 +195,7 @@ pub(super) fn conv_direct_weight<T: Factor>(
     let shares = shares.with_aligned_rows(16);
     let (rows, chunks) = (dy.shape()[0] * (depth * height), problem.slides[2].size / taps);
 
+    set_blocks_per_sm(1);
     let parts = [count, (all_taps / taps / chunks).into(), chunks.into(), inputs.into(), outputs.into()];
     Threads { axes: 3, channels, along_width: false }.deal(parts, |share, [line, chunk, c], k| {
         let sums = zeros::<T::Sum>(taps, channels);

@@ -8,22 +8,25 @@
 
 use warploom_runtime::lang::{Element, In, Layout, MAX_EXTENT, Order, Slide, Val, Window};
 
-use super::Pass;
 use super::pack::{Packing, VECTOR};
 use super::phases::Phases;
 use super::shape::Problem;
+use super::{Form, Pass};
 use crate::gemm::Config;
 use crate::gemm::compose::Loader;
 use crate::image::{Slides, flat};
 
 /// The bytes across the widest panel of a shared tile.
 const PANEL: u32 = 128;
+/// The most taps that are moved to `dy`.
+const MOST_SHIFTS: u32 = 7;
 const POINT: Slide = Slide { size: 1, stride: 1, dilation: 1, padding: [0; 2] };
 
 /// A problem, cut for one configuration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Implicit {
     pub(super) problem: Problem,
+    pub(super) form: Form,
     /// Of the operand whose patches are taken, and of the other.
     source: Packing,
     other: Packing,
@@ -32,6 +35,8 @@ pub(super) struct Implicit {
     is_folded: bool,
     /// The columns of the patches for each tap: its channels, and zeros up to a whole panel.
     width: u32,
+    /// Likewise the rows of a shifted `dy` for each tap.
+    height: u32,
 }
 
 impl Problem {
@@ -60,6 +65,24 @@ impl Problem {
         self.pass != Pass::Data && has_few && taps > 1 && dilation == 1 && row < MAX_EXTENT / (2 * VECTOR)
     }
 
+    /// Whether it has the [shifted](Form::Shifted) form.
+    pub(super) fn may_shift(&self, size: u32) -> bool {
+        let Slide { size: taps, stride, .. } = self.slides[2];
+        let is_small = stride == 1 && (2..=MOST_SHIFTS).contains(&taps);
+        let suits = || !self.folds(size) && Slide::suit_tma(&self.shifts()[3 - self.axes..]);
+        self.pass == Pass::Weight && is_small && self.x.pixels() >= self.shifted_pixels() && suits()
+    }
+
+    /// The slides over a shifted `dy`. Its taps are the filter's, from the last to the first.
+    fn shifts(&self) -> Slides {
+        [POINT, POINT, Phases::of(self, 2).window]
+    }
+
+    /// The places of those in one image.
+    fn shifted_pixels(&self) -> u32 {
+        (self.y.image[0] * self.y.image[1]).saturating_mul(self.x.image[2])
+    }
+
     /// The slides that make the patches.
     pub(super) fn patch_slides(&self, size: u32) -> Slides {
         match self.pass {
@@ -72,22 +95,23 @@ impl Problem {
 
 impl Implicit {
     /// For elements of this size.
-    pub(super) fn new(problem: Problem, size: u32, config: &Config) -> Self {
+    pub(super) fn new(problem: Problem, size: u32, config: &Config, form: Form) -> Self {
         let (Problem { pass, groups, x, y, slides, .. }, vector) = (problem, VECTOR / size);
         let (is_folded, [from, _]) = (problem.folds(size), problem.sides());
-        let panel = match (pass, config.specialized()) {
+        let panel_of = |side: u32| match (pass, config.specialized()) {
             (Pass::Weight, None) => vector,
-            (Pass::Weight, Some(_)) => (PANEL / size).min(1 << config.tile[1].trailing_zeros()),
+            (Pass::Weight, Some(_)) => (PANEL / size).min(1 << side.trailing_zeros()),
             _ => config.tile[2],
         };
         // TMA reads zeros past the last channel of a tensor, but not past that of a group.
-        let unit = if groups > 1 && config.specialized().is_some() { panel.max(vector) } else { vector };
-        let mut source = Packing::plain(from.image, groups, from.channels).padded_to(unit);
+        let unit = |panel: u32| if groups > 1 && config.specialized().is_some() { panel.max(vector) } else { vector };
+        let [shifted_panel, panel] = [config.tile[0], config.tile[1]].map(panel_of);
+        let mut source = Packing::plain(from.image, groups, from.channels).padded_to(unit(panel));
         let mut other = match pass {
             Pass::Weight => Packing::plain(y.image, groups, y.channels),
             _ => Packing::plain(problem.filter(), 1, x.channels),
         }
-        .padded_to(vector);
+        .padded_to(if form == Form::Shifted { unit(shifted_panel) } else { vector });
         let mut run = source.padded;
         if is_folded {
             // Each place must start on a vector, and each row end on one.
@@ -104,7 +128,8 @@ impl Implicit {
             }
             run = taps * padded;
         }
-        Self { problem, source, other, is_folded, width: run.next_multiple_of(panel) }
+        let (width, height) = (run.next_multiple_of(panel), other.padded.next_multiple_of(shifted_panel));
+        Self { problem, form, source, other, is_folded, width, height }
     }
 
     /// Of the two operands, in the order in which they are given.
@@ -114,7 +139,7 @@ impl Implicit {
 
     /// The taps of the filter, as the patches have them.
     fn taps(&self) -> u32 {
-        self.problem.taps() / if self.is_folded { self.problem.slides[2].size } else { 1 }
+        self.problem.taps() / if self.is_folded || self.form == Form::Shifted { self.problem.slides[2].size } else { 1 }
     }
 
     pub(super) fn batches(&self) -> u32 {
@@ -129,6 +154,10 @@ impl Implicit {
             Pass::Data => {
                 let pixels: usize = self.problem.phases().iter().map(|phases| phases.pixels() as usize).product();
                 [images * pixels, x.channels as usize, columns.div_ceil(self.problem.phase_count() as usize)]
+            }
+            Pass::Weight if self.form == Form::Shifted => {
+                let rows = self.problem.slides[2].size * self.height;
+                [rows as usize, columns, images * self.problem.shifted_pixels() as usize]
             }
             Pass::Weight => [y.channels as usize, columns, images * y.pixels() as usize],
         }
@@ -164,7 +193,13 @@ impl Implicit {
             Pass::Weight => {
                 let (pixels, padded) = (self.problem.taps() / self.taps(), self.source.padded);
                 let filters = layout.unmerge(0, [groups * y.channels, self.taps(), pixels]);
-                let runs = of_group(filters, 0, y.channels).pad(3, 0, padded - x.channels).merge(2..4);
+                let filters = of_group(filters, 0, y.channels);
+                if self.form == Form::Shifted {
+                    let shifts = filters.lookup(2, Vec::from_iter((0..pixels).rev())).permute([2, 0, 1, 3]);
+                    let padded = shifts.pad(1, 0, self.height - y.channels).pad(3, 0, self.width - x.channels);
+                    return padded.merge(2..4).merge(0..2);
+                }
+                let runs = filters.pad(3, 0, padded - x.channels).merge(2..4);
                 runs.pad(2, 0, self.width - pixels * padded).merge(1..3)
             }
         }
@@ -192,7 +227,9 @@ pub(super) struct Factors<T> {
 impl<T: Element> Factors<T> {
     fn patches(&self, group: Val<u32>) -> In<T, 2> {
         let Implicit { problem, source: Packing { padded, .. }, is_folded, width, .. } = self.implicit;
-        let slides = &problem.patch_slides(size_of::<T>() as u32)[3 - problem.axes..];
+        let [depth, height, across] = problem.patch_slides(size_of::<T>() as u32);
+        let slides =
+            &[depth, height, if self.implicit.form == Form::Shifted { POINT } else { across }][3 - problem.axes..];
         self.source.transform(|layout| {
             let Slide { size, stride, .. } = problem.slides[2];
             let images = match is_folded {
@@ -207,6 +244,20 @@ impl<T: Element> Factors<T> {
                 return images.merge(0..slides.len() + 1);
             }
             images.patches(slides, width)
+        })
+    }
+
+    /// A group's `dy`, with a row for each pixel.
+    fn gradients(&self, group: Val<u32>) -> In<T, 2> {
+        let Implicit { problem, form, other, height, .. } = self.implicit;
+        self.other.transform(|layout| {
+            let images = layout.unmerge(4, [problem.groups, other.padded]).freeze(4, group);
+            if form != Form::Shifted {
+                return images.merge(0..4);
+            }
+            (problem.axes..3)
+                .fold(images, |images, _| images.freeze(1, 0))
+                .patches(&problem.shifts()[3 - problem.axes..], height)
         })
     }
 
@@ -259,15 +310,14 @@ impl<T: Element> Loader<T> for Factors<T> {
                 let [depths, rows, columns] = self.tap_counts(self.implicit.locate(batch).1);
                 (depths * rows * columns * (width / depth)).max(1)
             }
-            Pass::Weight => (self.source.shape()[0] * problem.y.pixels()).div_ceil(depth).max(1),
+            Pass::Weight => (self.source.shape()[0] * self.implicit.size(1)[2] as u32).div_ceil(depth).max(1),
         }
     }
 
     fn a(&self, batch: Val<u32>, row: Val<u32>, step: Val<u32>, shape @ [_, depth]: [u32; 2]) -> Window<T> {
-        let (Implicit { problem, other, .. }, (group, _)) = (self.implicit, self.implicit.locate(batch));
-        if problem.pass == Pass::Weight {
-            let of_group = |all: Layout| all.merge(0..4).unmerge(1, [problem.groups, other.padded]).freeze(1, group);
-            return self.other.transform::<2>(of_group).t().window((row, step * depth), shape);
+        let (pass, (group, _)) = (self.implicit.problem.pass, self.implicit.locate(batch));
+        if pass == Pass::Weight {
+            return self.gradients(group).t().window((row, step * depth), shape);
         }
         self.patches(group).window((row, self.step(batch, step, depth)[2]), shape)
     }

@@ -40,7 +40,7 @@ mod shape;
 use std::fmt;
 
 pub use columns::Columns;
-pub use config::{Config, Direct};
+pub use config::{Config, Direct, Form};
 pub use output::Residual;
 pub use plan::Plan;
 pub use shape::{Pass, Shape};

@@ -170,8 +170,8 @@ impl<T: Factor, I: Input<O>, O: Element> Plan<T, I, O> {
     fn packings(&self, config: Config) -> [Option<Packing>; 2] {
         let [source, other] = self.problem.direct_packings();
         match config {
-            Config::Gemm(config) | Config::Swapped(config) => {
-                Implicit::new(self.problem, size_of::<T>() as u32, &config).packings().map(Some)
+            Config::Gemm(config, form) => {
+                Implicit::new(self.problem, size_of::<T>() as u32, &config, form).packings().map(Some)
             }
             Config::Direct(_) if self.problem.pass == Pass::Weight => [Some(other), Some(source)],
             Config::Direct(_) => [Some(source), None],
@@ -180,18 +180,20 @@ impl<T: Factor, I: Input<O>, O: Element> Plan<T, I, O> {
 
     fn route(&self, config: Config, output: Output) -> Result<Arc<Route<T, I::Parameter, O>>> {
         let (device, problem, fusion) = (&self.device, self.problem, &self.conv.fusion);
-        let sum = |implicit| conv_sum::compile(device, fusion, problem, implicit, output);
+        let sum = |implicit, parts| conv_sum::compile(device, fusion, problem, implicit, parts, output);
         self.routes.get((config, output), || match config {
-            Config::Gemm(inner) | Config::Swapped(inner) => {
-                let (is_swapped, config) = (config == Config::Swapped(inner), inner);
-                let implicit = Implicit::new(problem, size_of::<T>() as u32, &config);
+            Config::Gemm(config, form) => {
+                let implicit = Implicit::new(problem, size_of::<T>() as u32, &config, form);
                 Ok(match config.splits {
-                    1 => Route::Whole(conv_gemm::compile(device, fusion, implicit, config, is_swapped, output)?),
-                    _ => Route::Parts(conv_gemm_parts::compile(device, implicit, config)?, sum(Some(implicit))?),
+                    1 => Route::Whole(conv_gemm::compile(device, fusion, implicit, config, output)?),
+                    _ => Route::Parts(
+                        conv_gemm_parts::compile(device, implicit, config)?,
+                        sum(Some(implicit), config.splits)?,
+                    ),
                 })
             }
             Config::Direct(direct) if problem.pass == Pass::Weight => {
-                Ok(Route::Parts(conv_direct_weight::compile(device, problem, direct)?, sum(None)?))
+                Ok(Route::Parts(conv_direct_weight::compile(device, problem, direct)?, sum(None, u32::MAX)?))
             }
             Config::Direct(direct) => Ok(Route::Table(
                 conv_table::compile(device, problem)?,

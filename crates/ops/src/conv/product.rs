@@ -2,6 +2,7 @@
 
 use warploom_runtime::lang::{Element, Factor, In, Order, Out, Val, Window, kernel};
 
+use super::Form;
 use super::implicit::Implicit;
 use super::output::Output;
 use super::shape::Problem;
@@ -45,10 +46,9 @@ pub(super) fn conv_gemm<T: Factor, I: Input<O>, O: Element>(
     #[constant] fusion: &Fusion<T::Sum, I, O>,
     #[constant] implicit: Implicit,
     #[constant] config: Config,
-    #[constant] is_swapped: bool,
     #[constant] output: Output,
 ) {
-    let out = output.declare(&implicit.problem, out);
+    let (out, is_swapped) = (output.declare(&implicit.problem, out), implicit.form == Form::Swapped);
     let (whole, [rows, columns]) = (output.outlet::<I, O>(&out, inputs), implicit.shape(out.shape()[0]));
     let (outlet, region) = (|_| whole.clone(), Region::new(move |layout, batch| implicit.region(layout, batch)));
     let destination =
@@ -93,6 +93,7 @@ pub(super) fn conv_sum<S: Element, I: Input<O>, O: Element>(
     #[constant] fusion: &Fusion<S, I, O>,
     #[constant] problem: Problem,
     #[constant] implicit: Option<Implicit>,
+    #[constant] most_parts: u32,
     #[constant] output: Output,
 ) {
     let (out, [taps, channels, filters]) = (output.declare(&problem, out), problem.table_shape());
@@ -108,6 +109,8 @@ pub(super) fn conv_sum<S: Element, I: Input<O>, O: Element>(
     let whole = output.outlet::<I, O>(&out, inputs);
     let outlet = |_| whole.clone();
     let destination = Destination::new(fusion, &outlet, output.is_aligned()).with_region(region);
+    // The gradient of a small filter has few sums and many parts, so that more of those must be on their way at once.
+    let ahead = if most_parts > 16 { 128 / size_of::<S>() as u32 } else { 8 };
     // SAFETY: the kernel has not touched global memory.
-    unsafe { destination.sum_parts(&sums.with_aligned_rows(16), shape) };
+    unsafe { destination.sum_parts(&sums.with_aligned_rows(16), shape, ahead) };
 }

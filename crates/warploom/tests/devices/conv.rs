@@ -23,6 +23,7 @@ pub fn add(suite: &mut Suite) {
         corner_cases_are_right,
         other_types_are_right,
         epilogues_are_fused,
+        shifted_gradients_are_right,
         random_candidates_are_right,
     );
     add!(suite.both(), mistakes_are_named, an_empty_batch_has_a_gradient_of_zeros, a_warm_plan_compiles_nothing);
@@ -220,6 +221,24 @@ fn epilogues_are_fused(device: &Device) -> Outcome {
         out.check(stream, &expected, case.tolerance::<f16>(), (pass, case));
     }
     Ok(())
+}
+
+fn shifted_gradients_are_right(device: &Device) -> Outcome {
+    let portable = "32x32x16,stages=3,band=1,warps=2x2";
+    let own = if device.target() == Target::SM_80 {
+        portable
+    } else {
+        "192x96x64,stages=3,band=1,warpgroups=3,teams=1,cluster=1x1"
+    };
+    let configs = [Some(format!("{own},shifted").parse()?), Some(format!("{own},splits=20,shifted").parse()?)];
+    let uneven = Geometry {
+        stride: vec![2, 1],
+        dilation: vec![1, 2],
+        padding: [vec![1, 3], vec![0, 0]],
+        ..Geometry::even(2, [9, 3, 1, 0])
+    };
+    Case::new(uneven, 2, [16, 24]).check::<bf16, f32, 4>(device, Pass::Weight, &configs)?;
+    Case::new(Geometry::even(1, [70, 4, 1, 2]), 1, [40, 72]).check::<bf16, f32, 3>(device, Pass::Weight, &configs)
 }
 
 fn random_candidates_are_right(device: &Device) -> Outcome {

@@ -11,17 +11,15 @@ use crate::gemm::Input;
 /// What one warp adds up. It is small, so that even a small output has all its loads in flight at once.
 pub(in crate::gemm) const PIECE: [u32; 2] = [4, 32];
 const WARPS: u32 = 4;
-/// The parts that are loaded together.
-const AHEAD: u32 = 8;
 
 impl<S: Element, I: Input<O>, O: Element> Destination<'_, S, I, O> {
     /// Traces the whole of a kernel that finishes outputs of this shape from their `sums`: `[batches, parts, rows,
-    /// columns]`, which may have more columns than are used.
+    /// columns]`, which may have more columns than are used. It loads `ahead` parts at a time.
     ///
     /// # Safety
     /// The kernel must not touch global memory before this.
     #[device]
-    pub unsafe fn sum_parts(&self, sums: &In<S, 4>, shape: [Val<u32>; 2]) {
+    pub unsafe fn sum_parts(&self, sums: &In<S, 4>, shape: [Val<u32>; 2], ahead: u32) {
         let ([batches, parts, ..], limit) = (sums.shape(), u64::from(MAX_EXTENT));
         let [down, across] = [0, 1].map(|dim| shape[dim].div_ceil(PIECE[dim]).max(1));
         let pieces = (down.cast::<u64>() * across.cast::<u64>()).min(limit + 1) * batches.cast::<u64>();
@@ -38,13 +36,13 @@ impl<S: Element, I: Input<O>, O: Element> Destination<'_, S, I, O> {
             let piece = self.fetch(Work { batch, part: 0.into(), origin, end: None }, origin, &distribution);
             let total = |gate: u32| {
                 let total = TileVar::new(&Tile::filled(&distribution, Val::default()));
-                let padded = sums.transform::<3>(|layout| layout.freeze(0, batch).pad(0, 0, AHEAD));
-                for first in (0..parts).step_by(AHEAD) {
-                    let load = |ahead| {
-                        let part = padded.transform::<2>(|layout| layout.freeze(0, first + ahead));
+                let padded = sums.transform::<3>(|layout| layout.freeze(0, batch).pad(0, 0, ahead));
+                for first in (0..parts).step_by(ahead) {
+                    let load = |index| {
+                        let part = padded.transform::<2>(|layout| layout.freeze(0, first + index));
                         part.window((origin[0], origin[1] + shape[1] * gate), PIECE).load(&distribution)
                     };
-                    for part in unroll(Vec::from_iter((0..AHEAD).map(load))) {
+                    for part in unroll(Vec::from_iter((0..ahead).map(load))) {
                         total.set(&(total.get() + part));
                     }
                 }
