@@ -21,6 +21,12 @@ const THREADS_PER_SM: u32 = 512;
 const CANDIDATES: usize = 24;
 /// The shared memory that three warpgroups have for stages, beside that through which their results leave.
 const STAGE_BYTES: u32 = 202 << 10;
+/// The cycles that im2col TMA takes for each pixel, however few its channels, as measured on an H100.
+const WALKED_ROW: f64 = 4.4;
+/// Those that a store of 32 bytes takes.
+const NARROW_ROW: f64 = 1.8;
+/// The cycles of a kernel in which TMA is idle.
+const START: f64 = 5000.0;
 /// The bytes of the narrowest panel of a shared tile.
 const NARROWEST: u32 = 32;
 
@@ -136,6 +142,27 @@ impl Chooser {
         (consumers.warpgroups == 2 && n >= 64 && stages > 2).then_some(gemm::Config { tile, stages, tier, ..config })
     }
 
+    /// The GEMM's cycles, with those that TMA adds for a convolution's boxes.
+    fn cycles(&self, model: Model, config: &gemm::Config, form: Form, batch: usize) -> f64 {
+        let size @ Size { batches, mnk: [m, n, k], .. } = self.gemm_size(config, form, batch);
+        let product = model.cycles(config, size);
+        let Some((consumers, cluster)) = config.specialized() else { return product };
+        let along = |size: usize, dim: usize| size.div_ceil((config.tile[dim] * cluster[dim]) as usize) as f64;
+        let tiles = batches as f64 * along(m, 0) * along(n, 1) * f64::from(cluster[0] * cluster[1]);
+        let waves = (tiles * f64::from(config.splits) / f64::from(self.sm_count)).ceil();
+        let steps = k.div_ceil(config.tile[2] as usize).div_ceil(config.splits as usize) as f64;
+
+        let rows = Implicit::new(self.problem, self.size, config, form).walked_rows(self.size, config);
+        // A warp of a swapped product stores 16 channels of each pixel.
+        let stores =
+            if form == Form::Swapped { f64::from(config.tile[0] * config.tile[1] / 16) * NARROW_ROW } else { 0.0 };
+        let copies = waves * (steps * f64::from(rows) * WALKED_ROW + stores);
+        let shares_weights = self.problem.pass != Pass::Weight && cluster[usize::from(form == Form::Swapped)] > 1;
+        let lockstep = if shares_weights && rows > 0 { 1.08 } else { 1.0 };
+        let last = stores * if consumers.teams > 1 { 0.5 } else { 0.5 * waves.sqrt() };
+        (product.max(copies + START) + 0.15 * product.min(copies)) * lockstep + last
+    }
+
     /// The GEMM's candidates for one form, each with its cycles.
     fn products(&self, form: Form, batch: usize, aligned: bool) -> Vec<(f64, Config)> {
         let (model, size) = (self.model(form).with_aligned(aligned), |config: &_| self.gemm_size(config, form, batch));
@@ -146,7 +173,7 @@ impl Chooser {
             // The tiles that share their patches run together.
             let rows = size(&config).mnk[0].div_ceil(config.tile[0] as usize).min(8) as u32;
             let config = gemm::Config { band: if form == Form::Swapped { rows } else { 1 }, ..config };
-            (model.cycles(&config, size(&config)), Config::Gemm(config, form))
+            (self.cycles(model, &config, form, batch), Config::Gemm(config, form))
         };
         tiles.flat_map(|config| self.depths(config, batch)).flat_map(splits).flatten().map(timed).collect()
     }

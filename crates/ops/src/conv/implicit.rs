@@ -169,6 +169,30 @@ impl Implicit {
         [if self.problem.pass == Pass::Weight { rows.into() } else { images * rows }, columns.into()]
     }
 
+    /// The rows that im2col TMA fetches for a step of one block, whose tile is A's rows by B's columns by a depth.
+    pub(super) fn walked_rows(&self, size: u32, config: &Config) -> u32 {
+        let (Some((_, cluster)), [m, n, k]) = (config.specialized(), config.tile) else { return 0 };
+        let (problem, [depth, height, across]) = (&self.problem, self.problem.patch_slides(size));
+        let of = |slides: Slides, places: u32, lines: u32, length: u32| {
+            let is_walked = (self.is_folded || slides != [POINT; 3]) && slides[2].run(places, lines).is_none();
+            if is_walked {
+                lines * (length * size).div_ceil(PANEL.min(1 << (length * size).trailing_zeros()))
+            } else {
+                0
+            }
+        };
+        let places = if problem.pass == Pass::Data { problem.phases()[2].pixels() } else { problem.y.image[2] };
+        match (self.form, problem.pass) {
+            (Form::Shifted, _) => {
+                let places = problem.x.image[2];
+                of(problem.shifts(), places, k / cluster[1], m) + of([depth, height, POINT], places, k / cluster[0], n)
+            }
+            (Form::Swapped, _) => of([depth, height, across], places, n / cluster[0], k),
+            (_, Pass::Weight) => of([depth, height, across], places, k / cluster[0], n),
+            _ => of([depth, height, across], places, m / cluster[1], k),
+        }
+    }
+
     /// The group of a batch, and its phase along each axis.
     fn locate(&self, batch: Val<u32>) -> (Val<u32>, [Val<u32>; 3]) {
         let counts = self.problem.phases().map(|phases| if self.problem.pass == Pass::Data { phases.count } else { 1 });
