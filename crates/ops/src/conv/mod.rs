@@ -29,6 +29,7 @@ mod columns;
 mod config;
 mod direct;
 mod implicit;
+mod launch;
 mod output;
 mod pack;
 mod phases;

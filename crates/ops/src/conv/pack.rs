@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use warploom_runtime::lang::{Access, Element, In, Out, View, kernel};
-use warploom_runtime::{Device, Kernel, Result, Stream, TensorView, TensorViewMut};
+use warploom_runtime::{Device, Kernel, Result, TensorView};
 
 use crate::image::{Kernels, Threads};
 
@@ -52,10 +52,9 @@ impl Packing {
         self.shape(batch).into_iter().fold(1, usize::saturating_mul)
     }
 
-    /// The shape of the copy that an operand needs, if it does.
-    pub(super) fn copy_shape<T: Element>(&self, view: TensorView<T, 5>) -> Option<[usize; 5]> {
-        let suits = !self.adds_zeros() && view.is_dense() && view.address().is_multiple_of(VECTOR.into());
-        (!suits).then(|| self.shape(view.shape()[0]))
+    /// Whether an operand is so packed already.
+    pub(super) fn suits<T: Element>(&self, view: TensorView<T, 5>) -> bool {
+        !self.adds_zeros() && view.is_dense() && view.address().is_multiple_of(VECTOR.into())
     }
 
     /// Tells the compiler that a batch is so packed.
@@ -95,17 +94,6 @@ impl<T: Element> Packer<T> {
     /// For a batch whose channels are in planes of their own, or one whose are not.
     pub(super) fn kernel(&self, packing: Packing, is_planar: bool) -> Result<Arc<Kernel<Parameters<T>>>> {
         self.kernels.get((packing, is_planar), || conv_pack::compile(&self.device, packing, is_planar))
-    }
-
-    pub(super) fn run(
-        &self,
-        stream: &Stream,
-        packing: Packing,
-        from: TensorView<T, 5>,
-        to: TensorViewMut<T, 5>,
-    ) -> Result<()> {
-        let is_planar = from.shape()[4] > 1 && from.strides()[4] > 1;
-        self.kernel(packing, is_planar)?.launch(stream, from, to)
     }
 }
 

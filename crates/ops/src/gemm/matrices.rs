@@ -23,7 +23,7 @@ pub struct Strided<'a, T, const R: usize, A> {
 }
 
 /// Part of a workspace that is yet to be given out.
-pub(super) struct Scratch<'a> {
+pub(crate) struct Scratch<'a> {
     memory: Option<Borrow<'a>>,
     address: u64,
     len: usize,
@@ -33,19 +33,19 @@ pub(super) struct Scratch<'a> {
 const SCRATCH_UNIT: usize = 128;
 
 impl<'a> Scratch<'a> {
-    pub(super) fn new(workspace: Option<TensorViewMut<'a, u8>>) -> Self {
+    pub(crate) fn new(workspace: Option<TensorViewMut<'a, u8>>) -> Self {
         let view = workspace.as_ref().map(TensorViewMut::view).filter(TensorView::is_dense);
         let (address, len) = view.map_or((0, 0), |view| (view.address(), view.len()));
         Self { memory: workspace.map(Borrow::from), address, len }
     }
 
     /// The bytes that a dense tensor takes of it.
-    pub(super) fn bytes<T>(shape: &[usize]) -> usize {
+    pub(crate) fn bytes<T>(shape: &[usize]) -> usize {
         let bytes = shape.iter().fold(size_of::<T>(), |bytes, &extent| bytes.saturating_mul(extent));
         bytes.checked_next_multiple_of(SCRATCH_UNIT).unwrap_or(usize::MAX)
     }
 
-    pub(super) fn take<T: Element, const R: usize>(
+    pub(crate) fn take<T: Element, const R: usize>(
         &mut self,
         shape: [usize; R],
     ) -> Result<Strided<'a, T, R, ReadWrite>> {
@@ -64,7 +64,7 @@ impl<'a> Scratch<'a> {
 }
 
 impl<'a, T: Element, const R: usize, A: Access> Strided<'a, T, R, A> {
-    pub(super) fn read_only(self) -> Strided<'a, T, R, ReadOnly> {
+    pub(crate) fn read_only(self) -> Strided<'a, T, R, ReadOnly> {
         let Self { memory, address, shape, strides, .. } = self;
         Strided { memory, address, shape, strides, marker: PhantomData }
     }

@@ -51,6 +51,7 @@ pub use epilogue::{Epilogue, Fusion, Sums};
 pub use format::{BlockScaled, Format, Plain, Weights};
 pub use grouped::GroupedPlan;
 pub use input::{Current, Extents, Input, Output, PerColumn, PerElement, PerRow};
+pub(crate) use matrices::Scratch;
 pub use matrices::{Matrices, MatricesMut};
 pub use piece::{Piece, Region};
 pub use plan::Plan;

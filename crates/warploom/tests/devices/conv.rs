@@ -26,7 +26,13 @@ pub fn add(suite: &mut Suite) {
         shifted_gradients_are_right,
         random_candidates_are_right,
     );
-    add!(suite.both(), mistakes_are_named, an_empty_batch_has_a_gradient_of_zeros, a_warm_plan_compiles_nothing);
+    add!(
+        suite.both(),
+        mistakes_are_named,
+        an_empty_batch_has_a_gradient_of_zeros,
+        a_warm_plan_compiles_nothing,
+        the_caller_may_own_the_workspace
+    );
     for target in TIERS {
         add!(suite.gpu(target), every_candidate_is_right, a_batch_past_four_gibibytes_is_right);
     }
@@ -313,6 +319,19 @@ fn a_warm_plan_compiles_nothing(device: &Device) -> Outcome {
         y.check(stream, &expected, case.tolerance::<bf16>(), batch);
     }
     assert_eq!(device.compiled_kernels().len(), compiled);
+    Ok(())
+}
+
+fn the_caller_may_own_the_workspace(device: &Device) -> Outcome {
+    let (stream, case) = (&device.stream()?, Case::new(Geometry::even(1, [300, 3, 1, 1]), 1, [20, 12]));
+    let ([dy, x], expected) = case.draw::<bf16, 3>(stream, Pass::Weight, &mut Rng::with_seed(4));
+    let plan = Conv::<bf16>::new(case.shape()).pass(Pass::Weight).build(device)?;
+    let (len, mut dw) = (plan.workspace_len(dy.view(), x.view())?, Array::poisoned(stream, [12, 3, 20], Lie::Dense));
+    let mut workspace = stream.upload(&vec![u8::MAX; len], [len])?;
+    let short = plan.run_in(workspace.view_mut().slice(0, ..99)?, stream, dy.view(), x.view(), (), dw.view_mut());
+    assert!(short.unwrap_err().to_string().contains("the workspace has 99 bytes"));
+    plan.run_in(&mut workspace, stream, dy.view(), x.view(), (), dw.view_mut())?;
+    dw.check(stream, &expected, case.tolerance::<bf16>(), case);
     Ok(())
 }
 
