@@ -1,8 +1,6 @@
 //! The host's part of a kernel, run at each launch.
 
-use smallvec::SmallVec;
-
-use crate::{Constant, Error, Expr, Kernel, TensorMap, Value, eval};
+use crate::{Constant, Error, HostProgram, Kernel, TensorMap, Value};
 
 /// CUDA's limit on the blocks along each axis.
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
@@ -11,27 +9,27 @@ const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 #[derive(Clone, Debug)]
 pub struct Launch<'a> {
     kernel: &'a Kernel,
-    uniforms: SmallVec<[u64; 128]>,
+    uniforms: Vec<u64>,
 }
 
 impl Kernel {
     /// Computes the uniforms of a verified kernel from the bits of its arguments, and checks its requirements.
     pub fn prepare(&self, arguments: &[u64], resident_blocks: u32) -> Result<Launch<'_>, Error> {
+        self.prepare_by(&HostProgram::new(self), arguments, resident_blocks)
+    }
+
+    /// The same for a kernel that is launched often, given its own program.
+    pub fn prepare_by(
+        &self,
+        program: &HostProgram,
+        arguments: &[u64],
+        resident_blocks: u32,
+    ) -> Result<Launch<'_>, Error> {
         if arguments.len() != self.arguments.len() {
             let message = format!("it takes {} scalar arguments, not {}", self.arguments.len(), arguments.len());
             return Err(self.error(self.location, message));
         }
-        let mut launch = Launch { kernel: self, uniforms: SmallVec::new() };
-        for uniform in &self.uniforms {
-            let bits = match uniform.expr {
-                Some(Expr::Argument(index)) => arguments[index as usize] & uniform.ty.mask(),
-                Some(Expr::ResidentBlocks) => resident_blocks.into(),
-                expr => expr
-                    .and_then(|expr| eval::expr(expr, uniform.ty, |value| launch.constant(value)))
-                    .map_or(0, Constant::bits),
-            };
-            launch.uniforms.push(bits);
-        }
+        let launch = Launch { kernel: self, uniforms: program.run(self, arguments, resident_blocks) };
         if let Some(unmet) = self.requirements.iter().find(|requirement| launch.bits(requirement.condition) == 0) {
             let values = unmet.values.iter().map(|&value| launch.constant(value).to_string()).chain([String::new()]);
             let message: String =

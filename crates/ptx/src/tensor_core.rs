@@ -1,6 +1,6 @@
 //! Matrix loads, stores and products.
 
-use warploom_ir::{Local, MatrixDescriptor, Swizzle, Type, Value, Var, WgmmaA};
+use warploom_ir::{Feature, Local, MatrixDescriptor, Swizzle, Type, Value, Var, WgmmaA};
 
 use crate::emitter::{Emitter, braces, local, var};
 
@@ -46,7 +46,8 @@ impl Emitter<'_> {
             });
             // Before Hopper, the two halves of the rows take an instruction each.
             if self.kernel.target.capability() >= 90 {
-                self.needs_version((7, 8));
+                // Such shapes came with Hopper, as clusters did.
+                self.needs(Feature::Clusters);
                 products.push((16, sums(accumulators), braces([upper, lower]), braces([b])));
             } else {
                 let halves = accumulators.chunks(2).zip([upper, lower]);

@@ -25,7 +25,7 @@ pub unsafe trait Argument<'a, P> {
 /// The scalars of a launch, and the memory that they point to.
 #[derive(Clone, Default)]
 pub struct Binder<'a> {
-    pub(crate) scalars: SmallVec<[u64; 32]>,
+    pub(crate) scalars: SmallVec<[u64; 64]>,
     tensors: SmallVec<[Bound<'a>; 8]>,
     /// What the launch holds besides: textures, surfaces, and memory that it reaches by raw addresses.
     pub(crate) objects: Vec<Held<'a>>,

@@ -17,6 +17,7 @@ use crate::{Binder, Error, Result, Stream, cuda, ensure, fault, lock, ptx, sim};
 #[derive(Clone, Debug)]
 pub struct CompiledKernel {
     ir: Arc<ir::Kernel>,
+    host: Arc<ir::HostProgram>,
     resident_blocks: u32,
     code: Code,
 }
@@ -45,7 +46,7 @@ impl CompiledKernel {
                 (loaded.resident_blocks(&ir)?, Code::Gpu(Arc::new(loaded)))
             }
         };
-        Ok(Self { ir, resident_blocks, code })
+        Ok(Self { host: Arc::new(ir::HostProgram::new(&ir)), ir, resident_blocks, code })
     }
 
     /// Its IR.
@@ -65,7 +66,7 @@ impl CompiledKernel {
 
     fn prepare(&self, arguments: &Binder) -> Result<ir::Launch<'_>> {
         arguments.check_extents()?;
-        Ok(self.ir.prepare(&arguments.scalars, self.resident_blocks)?)
+        Ok(self.ir.prepare_by(&self.host, &arguments.scalars, self.resident_blocks)?)
     }
 
     /// Puts a run on a stream.

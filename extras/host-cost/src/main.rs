@@ -1,0 +1,64 @@
+//! Times how long a warmed GEMM's `run` keeps the host, beside a bare `cuLaunchKernel` of an empty kernel.
+//!
+//! Each round is short enough for the driver's queue, so nothing waits for the GPU.
+
+use std::error::Error;
+use std::ptr;
+use std::time::Instant;
+
+use warploom::cuda::sys::driver::{CUresult, cuLaunchKernel};
+use warploom::ops::gemm::epilogue;
+use warploom::prelude::*;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
+
+const EMPTY: &str = ".version 7.0\n.target sm_75\n.address_size 64\n.visible .entry empty() { ret; }";
+const CALLS: usize = 100;
+const ROUNDS: usize = 101;
+
+/// The median microseconds of one call of each, which take turns.
+fn race(stream: &Stream, mut contenders: [&mut dyn FnMut(usize) -> Result; 2]) -> Result<[f64; 2]> {
+    let mut times = [Vec::new(), Vec::new()];
+    for _ in 0..ROUNDS {
+        for (contender, times) in contenders.iter_mut().zip(&mut times) {
+            let start = Instant::now();
+            (0..CALLS).try_for_each(contender)?;
+            times.push(start.elapsed());
+            stream.synchronize()?;
+        }
+    }
+    Ok(times.map(|mut times| 1e6 * times.select_nth_unstable(ROUNDS / 2).1.as_secs_f64() / CALLS as f64))
+}
+
+fn main() -> Result {
+    let device = Device::gpu(0)?;
+    let stream = &device.stream()?;
+    let cuda = stream.cuda().ok_or("the stream is not on a GPU")?;
+    let (empty, _current) = (cuda.context().load_ptx(EMPTY)?.function("empty")?, cuda.context().make_current()?);
+    // SAFETY: the kernel has no parameters, and touches nothing.
+    let mut bare = |_| match unsafe {
+        cuLaunchKernel(empty.raw(), 1, 1, 1, 1, 1, 1, 0, cuda.raw(), ptr::null_mut(), ptr::null_mut())
+    }? {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        status => Err(format!("{status:?}").into()),
+    };
+
+    println!("{device}");
+    for [m, n, k] in [[8, 4096, 4096], [256, 768, 768], [2048, 2048, 512], [8, 256, 16_384]] {
+        let plan = Gemm::<bf16>::linear(n, k).epilogue(epilogue::bias::<bf16>(Activation::Relu)).build(&device)?;
+        plan.warm(stream, m)?;
+        let (x, w, bias, mut out) =
+            (stream.zeros([m, k])?, stream.zeros([n, k])?, stream.zeros([n])?, stream.zeros([m, n])?);
+        // The rows differ from call to call.
+        let mut run = |call: usize| {
+            let rows = m - call % 8;
+            Ok(plan.run(stream, x.view().slice(0, ..rows)?, &w, &bias, out.view_mut().slice(0, ..rows)?)?)
+        };
+        let ([bare, ours], launches) = (race(stream, [&mut bare, &mut run])?, plan.kernels(1, m)?.len());
+        println!(
+            "{m}×{n}×{k}: bare {bare:.2} µs, ours {ours:.2} µs in {launches} launches, {:.2} µs more",
+            ours - bare
+        );
+    }
+    Ok(())
+}
