@@ -14,6 +14,7 @@ pub mod conv;
 pub mod elementwise;
 pub mod gemm;
 mod image;
+pub mod moe;
 pub mod norm;
 pub mod pool;
 pub mod reduce;

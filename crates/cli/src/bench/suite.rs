@@ -87,7 +87,8 @@ impl Workload {
             Self::Gemm(workload) => workload.enlist(device),
             Self::Attention(workload) => workload.enlist(device),
             Self::Conv(workload) => workload.enlist(device),
-            _ => bail!("its operator has one configuration, so there is nothing to tune"),
+            Self::Rows(workload) => workload.enlist(device),
+            Self::Pool(_) => bail!("pooling has one configuration, so there is nothing to tune"),
         }
     }
 
@@ -97,7 +98,7 @@ impl Workload {
             Self::Attention(workload) => workload.bench(timer),
             Self::Conv(workload) => workload.bench(timer),
             Self::Pool(workload) => workload.bench(timer).map(|row| vec![row]),
-            Self::Rows(workload) => workload.bench(timer).map(|row| vec![row]),
+            Self::Rows(workload) => workload.bench(timer),
         };
         rows.with_context(|| self.name().to_owned())
     }

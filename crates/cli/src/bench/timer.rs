@@ -9,20 +9,21 @@ use warploom::ops::tuning::Stopwatch;
 use warploom::prelude::*;
 
 const MIN_LAUNCHES: usize = 10;
-const MAX_SETS: usize = 1024;
 
 /// How long a measurement takes.
 #[derive(Clone, Copy)]
 struct Effort {
     pause: Duration,
     rounds: usize,
+    /// The most sets of inputs.
+    sets: usize,
     /// In a trial among a baseline's suggestions: the rounds, and how many go on.
     trial_rounds: usize,
     finalists: usize,
 }
 
-const FULL: Effort = Effort { pause: Duration::from_millis(30), rounds: 15, trial_rounds: 3, finalists: 3 };
-const QUICK: Effort = Effort { pause: Duration::from_millis(5), rounds: 5, trial_rounds: 1, finalists: 2 };
+const FULL: Effort = Effort { pause: Duration::from_millis(30), rounds: 15, sets: 1024, trial_rounds: 3, finalists: 3 };
+const QUICK: Effort = Effort { pause: Duration::from_millis(5), rounds: 5, sets: 128, trial_rounds: 1, finalists: 2 };
 const SIMULATED: Effort = Effort { rounds: 3, ..QUICK };
 
 pub struct Timer {
@@ -57,8 +58,9 @@ impl Timer {
     /// Sets of tensors, whose inputs have so many bytes, enough to keep each other out of the cache.
     pub fn sets<S>(&self, new: impl Fn() -> Result<S>, bytes: impl Fn(&S) -> usize) -> Result<Vec<S>> {
         let first = new()?;
-        let count =
-            self.l2_bytes.map_or(1, |l2_bytes| (2 * l2_bytes).div_ceil(bytes(&first).max(1)).clamp(2, MAX_SETS));
+        let count = self
+            .l2_bytes
+            .map_or(1, |l2_bytes| (2 * l2_bytes).div_ceil(bytes(&first).max(1)).clamp(2, self.effort.sets));
         [Ok(first)].into_iter().chain((1..count).map(|_| new())).collect()
     }
 

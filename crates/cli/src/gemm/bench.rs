@@ -31,21 +31,26 @@ impl<A: Baselined, B: Element, O: Element> Subject for Typed<A, B, O> {
         let configs =
             if workload.configs.is_empty() { vec![None] } else { workload.configs.iter().copied().map(Some).collect() };
         // What a plan refuses is refused before any data is made. Several kernels are compiled side by side.
-        configs.par_iter().try_for_each(|&config| {
+        let prepare = |&config| {
             let plan = build(workload, device, config)?;
-            if configs.len() > 1 { plan.kernels(size).map(drop) } else { plan.config(size).map(drop) }
-        })?;
+            plan.config(size)?;
+            (configs.len() > 1).then(|| plan.kernels(size).map(|_| plan)).transpose()
+        };
+        let compiled = configs.par_iter().map(prepare).collect::<warploom::Result<Vec<_>>>()?;
         let inputs = Inputs::<A, B, O>::new(workload);
         let (mut sets, samples) = (inputs.sets(timer)?, inputs.samples());
 
         let (mut rows, mut contestants) = (Vec::new(), Vec::new());
-        for config in configs {
+        for (config, compiled) in configs.into_iter().zip(compiled) {
             let run = |plan: &dyn Planned<A, B, O>, set: &mut Set<A, B, O>| {
                 let (operands, out) = set.split(workload);
                 Ok(plan.run(stream, operands, out)?)
             };
-            let (plan, first_ms) =
-                first_run(stream, || Ok(build(workload, device, config)?), |plan| run(&**plan, &mut sets[0]))?;
+            let (plan, first_ms) = first_run(
+                stream,
+                || Ok(compiled.map_or_else(|| build(workload, device, config), Ok)?),
+                |plan| run(&**plan, &mut sets[0]),
+            )?;
             let (config, contestant) =
                 (plan.config(size)?.to_string(), timer.capture(&mut sets, |set| run(&*plan, set))?);
             let error = samples.check(timer, &contestant, &mut sets[0].out).with_context(|| config.clone())?;

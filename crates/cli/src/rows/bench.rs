@@ -1,6 +1,6 @@
 //! `warploom bench` of an operator over the rows of a matrix, beside a copy of as many bytes.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use fastrand::Rng;
 use rayon::prelude::*;
@@ -13,6 +13,7 @@ use warploom::ops::norm::{Extras, Norm};
 use warploom::ops::reduce::{Reduce, Sum};
 use warploom::ops::softmax::Softmax;
 use warploom::ops::softmax::reference::softmax;
+use warploom::ops::tuning::{RowConfig, RowSurvey};
 use warploom::ops::{Real, warm};
 use warploom::prelude::{Device, Stream, Tensor, Val};
 
@@ -42,6 +43,9 @@ pub struct Workload {
     dtype: Dtype,
     rows: usize,
     cols: usize,
+    /// None for the default.
+    #[serde(skip)]
+    configs: Vec<RowConfig>,
 }
 
 #[derive(Args)]
@@ -55,12 +59,22 @@ pub struct Flags {
     /// The type of the input and the output
     #[arg(long, default_value = "bf16")]
     dtype: Dtype,
+    /// A configuration, as `bench` prints it, in place of the default; `bench` takes several
+    #[arg(long = "config", value_name = "CONFIG")]
+    configs: Vec<RowConfig>,
 }
 
 impl Flags {
-    pub fn workload(&self, op: Kind, device: &Device) -> Workload {
+    pub fn workload(self, op: Kind, device: &Device) -> Workload {
         let (rows, cols) = (self.rows.unwrap_or(if device.context().is_some() { 32_768 } else { 256 }), self.cols);
-        Workload { name: format!("{op:?}-{rows}x{cols}").to_lowercase(), op, dtype: self.dtype, rows, cols }
+        Workload {
+            name: format!("{op:?}-{rows}x{cols}").to_lowercase(),
+            op,
+            dtype: self.dtype,
+            rows,
+            cols,
+            configs: self.configs,
+        }
     }
 }
 
@@ -148,12 +162,12 @@ impl Workload {
             .collect()
     }
 
-    pub fn bench(&self, timer: &Timer) -> Result<Row> {
+    pub fn bench(&self, timer: &Timer) -> Result<Vec<Row>> {
         ensure!(self.rows > 0 && self.cols > 0, "the input is empty, so there is nothing to check");
         with_type!(self.dtype, T => self.bench_as::<T>(timer))
     }
 
-    fn bench_as<T: Real>(&self, timer: &Timer) -> Result<Row> {
+    fn bench_as<T: Real>(&self, timer: &Timer) -> Result<Vec<Row>> {
         let (Timer { device, stream, .. }, rng) = (timer, &mut Rng::with_seed(0));
         let mut sets = timer.sets(|| Ok(self.set::<T>(stream)?), |set| size_of::<T>() * set.x.len())?;
         let [x, weight, bias] = [(); 3].map(|()| Noise::<T>::normal(1.0, rng));
@@ -174,8 +188,16 @@ impl Workload {
         let samples = Samples(expected.collect());
 
         let (run, first_ms) = first_run(stream, || Ok(self.plan::<T>(device, stream)?), |run| Ok(run(&mut sets[0])?))?;
-        let mut contestants = vec![timer.capture(&mut sets, |set| Ok(run(set)?))?];
-        let error = samples.check(timer, &contestants[0], &mut sets[0].out)?;
+        let survey = RowSurvey::of(stream, || run(&mut sets[0]))?;
+        // Several kernels are compiled side by side.
+        self.configs.par_iter().try_for_each(|&config| self.warm::<T>(device, Some(config)))?;
+        let (mut rows, mut contestants) = (Vec::new(), Vec::new());
+        for &config in if self.configs.is_empty() { std::slice::from_ref(&survey.config) } else { &self.configs } {
+            let contestant = survey.with(config, || timer.capture(&mut sets, |set| Ok(run(set)?)))?;
+            let error = samples.check(timer, &contestant, &mut sets[0].out).with_context(|| config.to_string())?;
+            contestants.push(contestant);
+            rows.push(Row { name: self.name.clone(), config: config.to_string(), error, first_ms, ..Row::default() });
+        }
 
         // The copy reads half of the elements that the operator moves, from the same inputs, and writes the other half.
         let moved = sets[0].x.len() + sets[0].out.len();
@@ -190,17 +212,39 @@ impl Workload {
             contestants.push(timer.capture(&mut pairs, |(from, to)| Ok(copy.run(stream, *from, to)?))?);
         }
         let times = timer.medians(&contestants)?;
-        let row = Row { name: self.name.clone(), config: "default".into(), error, first_ms, ..Row::default() };
-        Ok(row.timed(times[0], Rate::Bytes(moved * size_of::<T>()), times.get(1).map(|&us| ("copy".into(), us))))
+        let (bytes, copy) =
+            (Rate::Bytes(moved * size_of::<T>()), times.get(rows.len()).map(|&us| ("copy".to_owned(), us)));
+        Ok(rows.into_iter().zip(times).map(|(row, us)| row.timed(us, bytes, copy.clone())).collect())
+    }
+
+    fn survey<T: Real>(&self, device: &Device) -> warploom::Result<RowSurvey> {
+        let stream = &device.stream()?;
+        let (run, mut set) = (self.plan::<T>(device, stream)?, self.set(stream)?);
+        RowSurvey::of(stream, || run(&mut set))
+    }
+
+    /// Compiles the kernels of one run.
+    fn warm<T: Real>(&self, device: &Device, config: Option<RowConfig>) -> warploom::Result<()> {
+        let stream = &device.stream()?;
+        let (run, mut set) = (self.plan::<T>(device, stream)?, self.set(stream)?);
+        let mut work = || warm(stream, || run(&mut set));
+        match config {
+            // The simulator's memory costs nothing until it is touched, and its kernels are not the device's.
+            Some(config) => self.survey::<T>(&Device::simulator().with_target(device.target())?)?.with(config, work),
+            None => work(),
+        }
+    }
+
+    /// Gives it the tuner's candidates as its configurations, and says what the tuning file calls it.
+    pub fn enlist(&mut self, device: &Device) -> Result<String> {
+        let survey = with_type!(self.dtype, T => self.survey::<T>(device))?;
+        self.configs.splice(0..0, survey.candidates);
+        Ok(survey.problem)
     }
 
     /// The kernels of one run, on a device that has compiled no others.
     pub fn trace(&self, device: &Device) -> Result<Vec<ir::Kernel>> {
-        let stream = &device.stream()?;
-        with_type!(self.dtype, T => {
-            let (run, mut set) = (self.plan::<T>(device, stream)?, self.set(stream)?);
-            warm(stream, || run(&mut set))?;
-        });
+        with_type!(self.dtype, T => self.warm::<T>(device, self.configs.first().copied()))?;
         Ok(device.compiled_kernels().iter().map(|kernel| kernel.ir().clone()).collect())
     }
 }

@@ -1,7 +1,7 @@
 //! Which configuration a plan uses for a run: the one that it was given, the tuned one, or the best on its menu.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use warploom_runtime::{Device, Result, ensure};
 
@@ -16,11 +16,13 @@ const MENU: usize = 8;
 const WORTHWHILE: f64 = 0.02;
 /// All row counts from this one on get the same configuration.
 pub(super) const MANY_ROWS: usize = 1 << 18;
+/// How many choices a plan remembers. It is prime, since row counts are often round.
+const RECENT: usize = 13;
 /// How many configurations the tuner tries.
 const CANDIDATES: usize = 24;
 
 /// What a choice depends on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Situation {
     pub(super) batches: usize,
     pub(super) rows: usize,
@@ -46,6 +48,8 @@ pub(super) struct Choices {
     tuned: BTreeMap<String, Config>,
     /// For an output that is not aligned, and for one that is. A configuration that splits K does so as far as a run allows.
     menus: [OnceLock<Vec<Config>>; 2],
+    /// Recent choices, each in a place that follows from its rows.
+    recent: Mutex<[Option<(Situation, Config)>; RECENT]>,
 }
 
 impl Choices {
@@ -61,7 +65,7 @@ impl Choices {
             Some(config) => check(config).map(|_| BTreeMap::new())?,
             None => TuningFile::default().configs(device, &name, |text| check(text.parse()?)),
         };
-        Ok(Self { model, problem, name, tuned, menus: Default::default() })
+        Ok(Self { model, problem, name, tuned, menus: Default::default(), recent: Mutex::default() })
     }
 
     fn size(&self, Situation { batches, rows, unaligned_bytes: [of_row, of_b], .. }: Situation) -> Size {
@@ -155,6 +159,7 @@ impl Choices {
 
     /// From now on, uses this configuration in this situation.
     pub(super) fn prefer(&mut self, situation: Situation, config: Config) {
+        self.recent = Mutex::default();
         self.tuned.insert(Self::suffix(situation), config);
     }
 
@@ -167,11 +172,14 @@ impl Choices {
     }
 
     pub(super) fn pick(&self, situation: Situation, dense: &dyn Fn(usize) -> Situation) -> Result<Config> {
+        let situation = Situation { rows: bucket(situation.rows), ..situation };
+        let slot = &mut self.recent.lock().unwrap_or_else(PoisonError::into_inner)[situation.rows / 8 % RECENT];
+        if let Some((_, config)) = slot.filter(|(known, _)| *known == situation) {
+            return Ok(config);
+        }
         let tuned = || (!self.tuned.is_empty()).then(|| self.tuned.get(&Self::suffix(situation)).copied())?;
-        self.problem
-            .config
-            .or_else(tuned)
-            .map_or_else(|| self.default(situation, dense), |config| Ok(self.clamped(config)))
+        let given = self.problem.config.or_else(tuned).map(|config| self.clamped(config));
+        Ok(slot.insert((situation, given.map_or_else(|| self.default(situation, dense), Ok)?)).1)
     }
 
     /// The same with no more splits than K has steps.
@@ -192,7 +200,7 @@ impl Choices {
         let mut candidates = vec![self.default(situation, dense)?];
         for (_, config) in timed {
             let alike = candidates.iter().filter(|other| other.tile == config.tile).count();
-            if candidates.len() < CANDIDATES && alike < 4 && !candidates.contains(&config) {
+            if candidates.len() < CANDIDATES && alike < 3 && !candidates.contains(&config) {
                 candidates.push(config);
             }
         }

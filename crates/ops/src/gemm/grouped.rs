@@ -1,5 +1,7 @@
 //! Grouped GEMM: runs of rows, each with a B of its own, whose sizes only the device knows.
 
+use std::fmt;
+
 use warploom_runtime::lang::{
     Element, Factor, In, Out, Val, Var, Vector, device_assert, ir, kernel, overlap_launch, set_block,
 };
@@ -13,7 +15,6 @@ use crate::tuning::Ranked;
 /// A and the output are single matrices. B has one batch for each group, as has any input of the epilogue that is given
 /// an axis for batches. The groups' sizes are read on the device, so a graph replays with other sizes. A group may be
 /// empty. Rows after the last group are not written, and sizes that add to more than M fail at the next synchronisation.
-#[derive(Debug)]
 pub struct GroupedPlan<T: Factor, I: Input<O> = (), O = <T as Factor>::Product, F: Format<T> = Plain<T>>(
     pub(super) Plan<T, I, O, F>,
 );
@@ -100,5 +101,11 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> GroupedPlan<T, I, O, F> {
     /// As [`Plan::kernels`].
     pub fn kernels(&self, groups: usize, m: usize) -> Result<Vec<ir::Kernel>> {
         self.0.kernels(groups, m)
+    }
+}
+
+impl<T: Factor, I: Input<O>, O, F: Format<T>> fmt::Debug for GroupedPlan<T, I, O, F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }

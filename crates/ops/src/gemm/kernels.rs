@@ -13,13 +13,13 @@ pub(super) type Operands<T, F> = (In<T, 3>, In<<F as Format<T>>::B, 3>, <F as Fo
 pub(super) type Results<I, O> = (<I as Input<O>>::Parameter, Out<O, 3>, Subtotals);
 
 /// The loader of two batches of matrices, seen through any views.
-pub(super) struct Matrices<A, B> {
+pub(super) struct Batches<A, B> {
     pub(super) a: In<A, 3>,
     pub(super) b: In<B, 3>,
     pub(super) orders: [Order; 2],
 }
 
-impl<A: Element, B: Element> Loader<A, B> for Matrices<A, B> {
+impl<A: Element, B: Element> Loader<A, B> for Batches<A, B> {
     fn orders(&self) -> [Order; 2] {
         self.orders
     }
@@ -58,7 +58,7 @@ unsafe fn multiply<T: Factor, F: Format<T>>(
     (batches, tiles): (Val<u32>, Tiles),
     destination: &dyn Finish<T::Sum>,
 ) {
-    let loader = Matrices {
+    let loader = Batches {
         a: declare(a, batches, orders[0], config.direct),
         b: declare(b, batches, orders[1], config.direct),
         orders,

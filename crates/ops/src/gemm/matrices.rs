@@ -91,6 +91,12 @@ impl<'a, T: Element, A: Access> Strided<'a, T, 3, A> {
         }
     }
 
+    /// # Safety
+    /// The elements must lie in the memory, which must be borrowed with this access.
+    pub(super) unsafe fn relaid(address: u64, memory: Borrow<'a>, shape: [usize; 3], strides: [usize; 3]) -> Self {
+        Self { memory: Some(memory), address, shape, strides, marker: PhantomData }
+    }
+
     /// The layout of a dense matrix, with no memory behind it. It is never launched with.
     pub(super) fn imagined([rows, columns]: [usize; 2]) -> Self {
         Self { memory: None, address: 0, shape: [1, rows, columns], strides: [0, columns, 1], marker: PhantomData }

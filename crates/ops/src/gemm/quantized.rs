@@ -2,7 +2,9 @@
 
 use std::marker::PhantomData;
 
-use warploom_runtime::lang::{Accumulator, Dim, Distribution, Half, In, Integer, Layout, Order, SharedTile, Tile, Val};
+use warploom_runtime::lang::{
+    Accumulator, Dim, Distribution, Half, In, Integer, Layout, Order, SharedTile, Tile, Val, branch,
+};
 use warploom_runtime::{Arguments, Result, ensure};
 
 use super::compose::{Arithmetic, MainLoop, Step};
@@ -75,9 +77,11 @@ impl<T: Half, Q: Quantum> Format<T> for Quantized<Q> {
         Ok(())
     }
 
-    fn main_loop(&self, (scales, zeros): Self::Scales, batches: Val<u32>, _: Val<u32>) -> impl MainLoop<T, Q> {
+    fn main_loop(&self, (scales, zeros): Self::Scales, batches: Val<u32>, k: Val<u32>) -> impl MainLoop<T, Q> {
         let group = (!self.is_whole_row).then_some(self.group as u32);
-        Dequantizing { scales: scales.with_extent(0, batches), zeros: zeros.with_extent(0, batches), group }
+        // K is never so large. With a value that it cannot see, `ptxas` masks a weight and sets its exponent in one step.
+        let exponents = [0, 1].map(|index| k.eq(u32::MAX).select(k, Group::base::<Q>(index).to_bits()));
+        Dequantizing { exponents, scales: scales.with_extent(0, batches), zeros: zeros.with_extent(0, batches), group }
     }
 }
 
@@ -124,6 +128,8 @@ struct Dequantizing<T, Q> {
     zeros: In<Q, 3>,
     /// None where a row is one group.
     group: Option<u32>,
+    /// The bits of each [`Group::base`].
+    exponents: [Val<u32>; 2],
 }
 
 /// What turns the weights of one group into floats.
@@ -148,12 +154,12 @@ impl Group {
         Self { scale, addends: [0, 1].map(|index| (least - Self::base::<Q>(index) - zero) * scale) }
     }
 
-    fn weights<Q: Quantum>(self, word: Val<u32>) -> impl Iterator<Item = Val<f32>> {
+    fn weights<Q: Quantum>(self, word: Val<u32>, exponents: [Val<u32>; 2]) -> impl Iterator<Item = Val<f32>> {
         let word = if Q::TYPE.is_signed() { word ^ 0x8080_8080 } else { word };
         [word << 15, word << 7, word >> 1, word >> 9].into_iter().flat_map(move |bits| {
             (0..8 / Q::BITS).map(move |index| {
                 let mask = ((1 << Q::BITS) - 1) << (15 + index * Q::BITS);
-                let float = ((bits & mask) | Self::base::<Q>(index).to_bits()).bitcast::<f32>();
+                let float = ((bits & mask) | exponents[index as usize]).bitcast::<f32>();
                 float.mul_add(self.scale, self.addends[index as usize])
             })
         })
@@ -168,12 +174,11 @@ impl<T: Half, Q: Quantum> Dequantizing<T, Q> {
         let (rows, place) = (lanes.reduced(Dim::Columns), places.values()[0]);
         let (origin, batch) = ((step.origin[1], place), |layout: Layout| layout.freeze(0, step.batch));
         let scales = self.scales.transform::<2>(batch).window(origin, rows.shape()).load(&rows);
-        let zeros = self.zeros.transform::<2>(batch).window(origin, rows.shape()).load(&rows);
-        let has_zeros = self.zeros.shape()[1].ne(0);
-        let group = |(scale, zero): (&Val<T>, &Val<Q>)| {
-            Group::new::<Q>(scale.cast(), has_zeros.select(zero.cast::<f32>(), Q::ZERO))
-        };
-        scales.values().iter().zip(zeros.values()).map(group).collect()
+        let zeros = branch(self.zeros.shape()[1].ne(0), |has_zeros| match has_zeros {
+            true => self.zeros.transform::<2>(batch).window(origin, rows.shape()).load(&rows).cast::<f32>(),
+            false => Tile::filled(&rows, Q::ZERO),
+        });
+        scales.values().iter().zip(zeros.values()).map(|(scale, &zero)| Group::new::<Q>(scale.cast(), zero)).collect()
     }
 }
 
@@ -194,7 +199,8 @@ impl<T: Half, Q: Quantum> MainLoop<T, Q> for Dequantizing<T, Q> {
             let packed = Distribution::warp_operand([columns, SLICE / per_word], lane_words);
             let packed = words.part([0, at / per_word], packed.shape()).load(&packed);
             let runs = packed.values().chunks(lane_words as usize).zip(&groups[(at / span) as usize]);
-            let weights = runs.flat_map(|(words, group)| words.iter().flat_map(|&word| group.weights::<Q>(word)));
+            let weights =
+                runs.flat_map(|(words, group)| words.iter().flat_map(|&word| group.weights::<Q>(word, self.exponents)));
             let weights =
                 Tile::from_values(&Distribution::warp_operand([columns, SLICE], RUN), weights.map(Val::cast).collect());
             acc.mma(&a.part([0, at], [rows, SLICE]), &weights.t());

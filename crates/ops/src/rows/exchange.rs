@@ -69,7 +69,7 @@ pub(super) fn across_warps<V: Values>(frame: &Frame, of_warp: V, combine: &impl 
     let team = Team::of(frame);
     let warps = team.warps * frame.geometry.cluster;
     (warps > 1).then(|| {
-        let (read, readers) = (post(frame, &team, of_warp), team.lanes.min(warps));
+        let (read, readers) = (post(frame, &team, of_warp), team.lanes.min(1 << warps.trailing_zeros()));
         let first = team.lane % readers;
         let share = (1..warps / readers).fold(read(first), |total, turn| combine(total, read(first + turn * readers)));
         team.butterfly(readers, share, combine)

@@ -2,20 +2,11 @@
 
 use smallvec::SmallVec;
 use warploom_runtime::lang::ir::Type;
-use warploom_runtime::lang::{Feature, Target, WARP};
 
 use super::{Operand, Problem};
 
 const VECTOR_BYTES: usize = 16;
-const BLOCK: usize = 256;
-/// The vectors that a thread has in flight if the line is long enough: enough to cover memory's latency.
-const VECTORS: usize = 4;
-/// The bytes of registers that a thread may fill with inputs, counted as widened.
-const HELD_BYTES: usize = 256;
-/// In a transposition: the elements that a thread moves at least, and the bytes of a line that a block writes.
-const TILE_ELEMENTS: usize = 16;
-const TILE_BYTES: usize = 256;
-const MAX_CLUSTER: usize = 8;
+const LINE_BYTES: u32 = 128;
 /// From this width on it pays to take the unaligned ends of a line apart, and the rest in vectors.
 const PEEL_WIDTH: usize = 512;
 
@@ -62,7 +53,7 @@ pub(super) struct Class {
 }
 
 /// All that decides a kernel's code, the operator's closure aside.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Geometry {
     /// How many axes the rows have, and the line.
     pub(super) axes: [usize; 2],
@@ -75,7 +66,6 @@ pub(super) struct Geometry {
     /// The threads that share a line in each block, and the blocks that do.
     pub(super) threads: u32,
     pub(super) cluster: u32,
-    /// The blocks that must fit on an SM. `ptxas` spends the registers that this leaves on loads in flight.
     pub(super) blocks_per_sm: u32,
     /// The lines that a block takes side by side, and how many times it does.
     pub(super) rows: u32,
@@ -98,83 +88,11 @@ impl Geometry {
         self.chunk[1] * self.chunks * self.threads * self.cluster
     }
 
-    /// The geometry for a problem whose first `inputs` slots are read in full, and whose lines have so many `parts`.
-    pub(super) fn choose(problem: &mut Problem, mode: Mode, inputs: usize, parts: usize, target: Target) -> Self {
-        let is_tiled = mode == Mode::Pointwise && problem.expose_transposition();
-        let problem = &*problem;
-        let across_rows = !is_tiled && mode != Mode::Pointwise && problem.lies_across_rows();
-        let (chunk, peels) = if across_rows { ([1, 1], false) } else { choose_chunk(problem, mode, is_tiled) };
-        let classes = problem
-            .slots
-            .iter()
-            .map(|slot| slot.as_ref().map(|operand| classify(problem, operand, chunk, peels, is_tiled)))
-            .collect();
-
-        let held = problem.slots[..inputs].iter().flatten().filter(|operand| problem.steps(operand)[1] != 0);
-        let held_bytes =
-            held.map(|operand| operand.ty.widened().bytes() as usize).sum::<usize>().max(4) * chunk[0] * chunk[1];
-        let most = match mode {
-            // Beside a peeled line, weights are read element by element, which takes registers too.
-            Mode::Passes(pressure) if pressure == Pressure::High || peels && pressure == Pressure::Usual => {
-                (HELD_BYTES * 3 / 4 / held_bytes).clamp(1, 24)
-            }
-            Mode::Ordered => (HELD_BYTES / held_bytes).clamp(1, 8),
-            _ => (HELD_BYTES / held_bytes).clamp(1, 32),
-        };
-        let has_passes = matches!(mode, Mode::Passes(_));
-        // Single elements are small, so a thread needs more of them in flight.
-        let usual =
-            if is_tiled { TILE_ELEMENTS / (chunk[0] * chunk[1]) } else { (VECTORS * 4 / chunk[1]).max(VECTORS) }
-                .clamp(1, most);
-        let vectors = problem.part_length(parts).div_ceil(chunk[1]).max(1);
-
-        let lead_bytes = problem.slots[problem.lead].as_ref().map_or(4, |lead| lead.ty.bytes() as usize);
-        let (least_threads, most_threads) = match (is_tiled, across_rows) {
-            (true, _) => (1, TILE_BYTES / (chunk[1] * lead_bytes).clamp(4, 16)),
-            (_, true) => (
-                1,
-                BLOCK / (128 / lead_bytes).clamp(32, 64).min(problem.shape[problem.row_axes - 1].next_power_of_two()),
-            ),
-            // A line of a sector or less goes to one thread, and a longer one to enough threads to read sectors whole.
-            _ if !peels && vectors * chunk[1] * lead_bytes <= 32 => (1, BLOCK),
-            _ => (if peels { 2 * chunk[1] } else { 1 << vectors.min(8).ilog2() }, BLOCK),
-        };
-        let mut threads = vectors.div_ceil(usual).next_power_of_two().max(least_threads).min(most_threads);
-        let (mut chunks, mut cluster) = (vectors.div_ceil(threads), 1);
-        if has_passes && !across_rows && chunks > most {
-            let limit = if target.has(Feature::Clusters) { MAX_CLUSTER } else { 1 };
-            let blocks = chunks.div_ceil(most).next_power_of_two();
-            cluster = blocks.min(limit);
-            // Blocks of twice the size may still hold it. If not, the cluster streams it.
-            threads *= if blocks == 2 * limit { 2 } else { 1 };
-            chunks = vectors.div_ceil(threads * cluster);
-        }
-        let fits = chunks <= if has_passes { most } else { usual };
-        // Rounded to a quarter of a power of two, all widths share a few kernels.
-        let chunks = if fits { chunks.next_multiple_of((chunks.next_power_of_two() / 8).max(1)) } else { usual };
-        let narrow = |count: usize| count as u32;
-        Self {
-            axes: [problem.row_axes, problem.shape.len() - problem.row_axes],
-            classes,
-            lead: problem.lead,
-            chunk: chunk.map(narrow),
-            chunks: narrow(chunks),
-            threads: narrow(threads),
-            cluster: narrow(cluster),
-            // The blocks of a cluster wait for each other, which a third block hides if there is room for one.
-            blocks_per_sm: match mode {
-                _ if threads > BLOCK => 1,
-                Mode::Passes(Pressure::Low) if cluster > 1 => 3,
-                _ => 2,
-            },
-            rows: narrow((BLOCK / threads).max(1)),
-            repeats: narrow(if threads <= WARP as usize && !across_rows { (usual / chunks).clamp(1, 8) } else { 1 }),
-            is_tiled,
-            across_rows,
-            peels,
-            streams: !fits && mode != Mode::Pointwise,
-            has_parts: parts > 1 || !fits && mode == Mode::Pointwise,
-        }
+    /// The elements that the vectors of a peeled line start on a multiple of: a cache line, if there are threads for so
+    /// long a head, and else one vector.
+    pub(super) fn peeled_unit(&self, element_bytes: u32) -> u32 {
+        let line = LINE_BYTES / element_bytes;
+        if self.threads * self.cluster >= 2 * line { line } else { self.chunk[1] }
     }
 }
 
@@ -208,7 +126,7 @@ fn is_aligned_like(operand: &Operand, lead: &Operand, count: usize) -> bool {
 }
 
 /// The largest chunk that the operands with the most data allow, and whether it takes peeling.
-fn choose_chunk(problem: &Problem, mode: Mode, is_tiled: bool) -> ([usize; 2], bool) {
+pub(super) fn choose_chunk(problem: &Problem, mode: Mode, is_tiled: bool) -> ([usize; 2], bool) {
     let axes = [problem.row_axes - 1, problem.shape.len() - 1];
     // What repeats from row to row stays in the cache, and may be read element by element.
     let is_large = |operand: &&Operand| {
@@ -246,7 +164,7 @@ fn choose_chunk(problem: &Problem, mode: Mode, is_tiled: bool) -> ([usize; 2], b
     ([if is_tiled { aligned(axes[0]) } else { 1 }, aligned(line)], false)
 }
 
-fn classify(problem: &Problem, operand: &Operand, chunk: [usize; 2], peels: bool, is_tiled: bool) -> Class {
+pub(super) fn classify(problem: &Problem, operand: &Operand, chunk: [usize; 2], peels: bool, is_tiled: bool) -> Class {
     let [row, line] =
         problem.steps(operand).map(|stride| [Step::Zero, Step::One].get(stride).copied().unwrap_or(Step::Any));
     let aligned = match &problem.slots[problem.lead] {

@@ -6,23 +6,28 @@
 //! strides allow.
 
 mod chunk;
+mod config;
 mod exchange;
 mod geometry;
 mod kernel;
 mod operand;
+mod outline;
 mod problem;
 mod program;
 mod row;
 mod source;
+mod survey;
 mod values;
 
 pub(crate) use chunk::Spot;
+pub use config::RowConfig;
 pub(crate) use geometry::{Mode, Pressure};
 pub(crate) use operand::{Dims, Operand};
 pub(crate) use problem::{Axes, MAX_LINE, Problem};
 pub(crate) use program::Program;
 pub(crate) use row::{Carried, Row};
 pub use source::{InPlace, Sink, Source};
+pub use survey::{RowSurvey, tune_rows};
 use values::Word;
 pub use values::{Number, Real, Values};
 pub(crate) use values::{exp, select};

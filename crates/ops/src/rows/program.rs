@@ -1,6 +1,6 @@
 //! An operator's closure on a device: its kernels, and their launch.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
 
@@ -8,7 +8,10 @@ use warploom_runtime::lang::{MAX_EXTENT, ir};
 use warploom_runtime::{Binder, CompiledKernel, Device, Result, Stream, ensure};
 
 use super::geometry::Geometry;
-use super::{Axes, MAX_LINE, Mode, Operand, Problem, Row, kernel};
+use super::outline::Outline;
+use super::survey::{WATCH, Watch};
+use super::{Axes, MAX_LINE, Mode, Operand, Problem, Row, RowConfig, RowSurvey, kernel};
+use crate::tuning::TuningFile;
 
 /// What an operator does with one row.
 pub(super) type Body = dyn Fn(&Row) + Send + Sync;
@@ -21,6 +24,7 @@ pub(crate) struct Program {
     /// The first slots, which hold what is read in full, and so is loaded before anything else.
     inputs: usize,
     body: Box<Body>,
+    tuned: BTreeMap<String, RowConfig>,
     kernels: Mutex<HashMap<Geometry, CompiledKernel>>,
 }
 
@@ -32,7 +36,8 @@ impl Program {
         inputs: usize,
         body: impl Fn(&Row) + Send + Sync + 'static,
     ) -> Self {
-        Self { name, device: device.clone(), mode, inputs, body: Box::new(body), kernels: Mutex::default() }
+        let tuned = TuningFile::default().configs(device, &format!("{name} "), str::parse);
+        Self { name, device: device.clone(), mode, inputs, body: Box::new(body), tuned, kernels: Mutex::default() }
     }
 
     /// Runs it on each element of `shape`, in the order that suits the operand in slot `lead`.
@@ -66,7 +71,8 @@ impl Program {
                 "it indexes an axis of {extent}, and the limit is {MAX_EXTENT}"
             );
         }
-        let geometry = Geometry::choose(&mut problem, self.mode, self.inputs, parts, self.device.target());
+        let outline = Outline::new(&mut problem, self.mode, self.inputs, parts, self.device.target());
+        let geometry = outline.geometry(self.config(&outline, &problem))?;
         let (parts, length) = match (self.mode, geometry.span() as usize) {
             (Mode::Pointwise, span) => (problem.width().div_ceil(span), span),
             _ => (parts, problem.part_length(parts)),
@@ -86,6 +92,24 @@ impl Program {
         // SAFETY: the kernel touches only the elements of the operands, which lie in the memory that the binder holds,
         // and all its threads await its predecessors first.
         unsafe { kernel.launch(stream, &binder) }
+    }
+
+    /// The configuration that the tuner is trying, or else the tuned one, or else the default.
+    fn config(&self, outline: &Outline, problem: &Problem) -> RowConfig {
+        let name = || outline.name(problem.rows());
+        let tuned = (!self.tuned.is_empty()).then(|| self.tuned.get(&name()).copied()).flatten();
+        let config = tuned.filter(|&config| outline.geometry(config).is_ok()).unwrap_or_else(|| outline.default());
+        let (problem, elements) =
+            (|| format!("{} {}", self.name, name()), problem.rows().saturating_mul(problem.width()));
+        WATCH.with_borrow_mut(|watch| match watch {
+            Some(Watch::Force(forced, config)) if *forced == problem() => *config,
+            Some(Watch::Survey(largest)) if largest.as_ref().is_none_or(|largest| largest.elements < elements) => {
+                largest
+                    .insert(RowSurvey { problem: problem(), config, candidates: outline.candidates(), elements })
+                    .config
+            }
+            _ => config,
+        })
     }
 
     fn trace(&self, geometry: &Geometry) -> Result<ir::Kernel> {

@@ -83,7 +83,7 @@ impl<'a> Row<'a> {
         let mut held = Vec::new();
         if let (true, Some(lead)) = (geometry.peels, &frame.slots[geometry.lead]) {
             let size = lead.class.ty.bytes();
-            let head = (((0 - starts[geometry.lead].cast::<u32>()) / size) % vector).min(count);
+            let head = (((0 - starts[geometry.lead].cast::<u32>()) / size) % geometry.peeled_unit(size)).min(count);
             let middle = (count - head) & !(vector - 1);
             let end = thread.lt(head).select(thread, thread + middle);
             held.push(Chunk::new(frame, along(&starts, end), [1, 1], end.lt(count)).with_inputs());

@@ -7,6 +7,7 @@ mod file;
 mod stopwatch;
 mod trial;
 
+pub use crate::rows::{RowConfig, RowSurvey, tune_rows};
 pub use file::TuningFile;
 pub use stopwatch::Stopwatch;
 pub(crate) use trial::Outcome;

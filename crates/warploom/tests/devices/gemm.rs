@@ -9,7 +9,7 @@ use warploom_testing::{Outcome, Suite, add};
 
 use crate::matrix::{LIES, Lie, Matrix};
 
-const TIERS: [Target; 2] = [Target::SM_80, Target::SM_90A];
+pub const TIERS: [Target; 2] = [Target::SM_80, Target::SM_90A];
 
 pub fn add(suite: &mut Suite) {
     add!(
@@ -91,7 +91,7 @@ impl Case {
 }
 
 /// One of each kind that the target has.
-fn configs(device: &Device) -> Vec<Config> {
+pub fn configs(device: &Device) -> Vec<Config> {
     let hopper = [
         "128x256x64,stages=4,band=8,warpgroups=2,teams=1,cluster=2x1",
         "128x192x64,stages=5,band=1,warpgroups=1,teams=2,cluster=2x1",

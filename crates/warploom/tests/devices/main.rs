@@ -7,18 +7,29 @@ mod attention_case;
 mod conv;
 mod elementwise;
 mod gemm;
+mod gemm_fusion;
+mod gemm_groups;
+mod gemm_shapes;
+mod gemm_types;
 mod images;
 mod matrix;
 mod norm;
 mod pool;
 mod reduce;
 mod softmax;
+mod tuning;
 
 fn main() -> std::process::ExitCode {
+    let folder = tempfile::tempdir().expect("there should be room for a folder");
+    // SAFETY: there is no other thread yet.
+    unsafe { std::env::set_var("WARPLOOM_TUNING_FILE", folder.path().join("tuning.json")) };
     let mut suite = warploom_testing::Suite::default();
     [gemm::add, elementwise::add, reduce::add, softmax::add, norm::add].iter().for_each(|add| add(&mut suite));
     conv::add(&mut suite);
     pool::add(&mut suite);
     [attention::add, attention_cache::add].iter().for_each(|add| add(&mut suite));
+    [gemm_shapes::add, gemm_types::add, gemm_fusion::add, gemm_groups::add, tuning::add]
+        .iter()
+        .for_each(|add| add(&mut suite));
     suite.run()
 }

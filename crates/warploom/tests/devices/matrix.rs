@@ -30,13 +30,13 @@ pub struct Matrix<T> {
     device: Tensor<T>,
 }
 
-impl<T: Float> Matrix<T> {
+impl<T: Element> Matrix<T> {
     /// One whose elements `element` gives.
     pub fn new(stream: &Stream, shape: [usize; 2], lie: Lie, mut element: impl FnMut(usize, usize) -> f64) -> Self {
         let [rows, columns] = shape;
         let (offset, strides) = match lie {
             Lie::Dense => (16, [columns, 1]),
-            Lie::Padded => (16, [columns.next_multiple_of(8) + 24, 1]),
+            Lie::Padded => (16, [columns.next_multiple_of(16) + 16, 1]),
             Lie::Shifted => (17, [columns, 1]),
             Lie::Flipped => (16, [1, rows]),
             Lie::Sparse => (16, [3 * columns + 1, 3]),
@@ -50,7 +50,7 @@ impl<T: Float> Matrix<T> {
     }
 
     pub fn random(stream: &Stream, shape: [usize; 2], lie: Lie, rng: &mut Rng) -> Self {
-        Self::new(stream, shape, lie, |_, _| 2.0 * rng.f64() - 1.0)
+        Self::new(stream, shape, lie, |_, _| (2.0 * rng.f64() - 1.0) * if T::TYPE.is_float() { 1.0 } else { 128.0 })
     }
 
     pub fn poisoned(stream: &Stream, shape: [usize; 2], lie: Lie) -> Self {
@@ -65,15 +65,41 @@ impl<T: Float> Matrix<T> {
         self.device.view_mut().slice(0, self.offset..).unwrap().strided(self.shape, self.strides).unwrap()
     }
 
+    /// Its rows, cut into so many matrices.
+    pub fn batches(&self, count: usize) -> TensorView<'_, T, 3> {
+        let (shape, strides) = self.cut(count);
+        self.device.view().slice(0, self.offset..).unwrap().strided(shape, strides).unwrap()
+    }
+
+    pub fn batches_mut(&mut self, count: usize) -> TensorViewMut<'_, T, 3> {
+        let (shape, strides) = self.cut(count);
+        self.device.view_mut().slice(0, self.offset..).unwrap().strided(shape, strides).unwrap()
+    }
+
+    fn cut(&self, count: usize) -> ([usize; 3], [usize; 3]) {
+        let ([rows, columns], [down, across]) = (self.shape, self.strides);
+        ([count, rows / count, columns], [rows / count * down, down, across])
+    }
+
+    /// The element that it was made with.
+    pub fn at(&self, row: usize, column: usize) -> f64 {
+        self.host(false).at(row, column)
+    }
+
     /// The first row.
     pub fn vector(&self) -> TensorView<'_, T> {
         self.view().select(0, 0).unwrap()
     }
 
     pub fn host(&self, transposed: bool) -> reference::Matrix<'_, T> {
+        self.host_from(0, transposed)
+    }
+
+    /// The rows from this one on.
+    pub fn host_from(&self, row: usize, transposed: bool) -> reference::Matrix<'_, T> {
         let [down, across] = self.strides;
         reference::Matrix {
-            elements: &self.host[self.offset..],
+            elements: self.host.get(self.offset + row * down..).unwrap_or_default(),
             strides: if transposed { [across, down] } else { [down, across] },
         }
     }

@@ -27,7 +27,8 @@ pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config
         for first in unroll(tiles.first()) {
             for work in first {
                 let (first, steps) = stages.steps(work);
-                for step in 0..steps.min(config.stages) {
+                // The last step may reach past K, and a prefetch outside a tensor is slow.
+                for step in 0..(steps - 1).min(config.stages) {
                     stages.prefetch(work, first + step, peers);
                 }
             }

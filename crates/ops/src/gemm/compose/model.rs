@@ -15,10 +15,13 @@ const MMA_RATE: f64 = 2304.0;
 const WIDE_RATE: f64 = 110.0;
 /// The bytes that it reads from shared memory in a cycle, and the threads that it gives an instruction to.
 const LANE_RATE: f64 = 128.0;
-/// The bytes that reach its shared memory in a cycle.
-const LOAD_RATE: f64 = 52.0;
-/// The bytes from L2 whose power costs it a cycle.
-const FETCH_RATE: f64 = 400.0;
+/// The cycles that 128 bytes take to reach its shared memory, and those that it takes more if it asks for them itself.
+const RECEIVE: f64 = 1.6;
+const REQUEST: f64 = 0.8;
+/// How much more a row costs if it lies in two cache lines.
+const STRADDLE: f64 = 0.7;
+/// The cycles that the power of one request to L2 costs it.
+const FETCH: f64 = 0.32;
 /// The elements that reach its shared memory in a cycle if each is loaded by itself.
 const DIRECT_RATE: f64 = 10.0;
 /// The bytes of fragments that it reads from global memory in a cycle.
@@ -31,6 +34,8 @@ const LATENCY: f64 = 1200.0;
 const STEP: f64 = 100.0;
 /// The cycles that a kernel takes to do nothing.
 const LAUNCH: f64 = 2200.0;
+/// Those that it takes more if its blocks cannot start beside those of the kernel before.
+const GAP: f64 = 1500.0;
 
 /// What a product multiplies, and how.
 #[derive(Clone, Copy, Debug)]
@@ -176,22 +181,29 @@ impl Model {
     pub fn cycles(&self, config: &Config, size: Size) -> f64 {
         let ([m, n, k], [rows, columns, depth]) = (size.mnk.map(|size| size as f64), config.tile.map(f64::from));
         let (a_size, b_size) = (f64::from(self.arithmetic.factor.bytes()), f64::from(self.arithmetic.b_bits) / 8.0);
-        let (sms, splits, batches) = (f64::from(self.sm_count), f64::from(config.splits), size.batches as f64);
-        let load = tiles(config, size) * splits / sms;
+        let (all, splits, batches) = (f64::from(self.sm_count), f64::from(config.splits), size.batches as f64);
+        let peers = config.specialized().map_or([1; 2], |(_, cluster)| cluster).map(f64::from);
+        // Clusters of four do not fit all of a GPU.
+        let sms = if peers[0] * peers[1] > 2.0 { all * 10.0 / 11.0 } else { all };
+        let (load, resident) = (tiles(config, size) * splits / sms, f64::from(self.resident(config)));
         // A full GPU runs at its power limit, so the multiprocessors that sit out a last wave lend the others some speed.
         let waves = if load > 1.0 { (load + 3.0 * load.ceil()) / 4.0 } else { 1.0 };
-        let together = waves.min(self.resident(config).into());
+        let together = waves.min(resident);
 
-        let (loaded, wait) = match config.direct {
-            true => ((rows + columns) / DIRECT_RATE, LATENCY),
-            false => {
-                ((rows.min(m) * a_size + columns.min(n) * b_size) / LOAD_RATE, LATENCY / f64::from(config.stages - 1))
-            }
+        let lines = |operand: usize, extent: f64, bytes: f64| {
+            let is_along_k = self.arithmetic.orders[operand] == [Order::RowMajor, Order::ColumnMajor][operand];
+            let pitch = ((size.mnk[if is_along_k { 2 } else { operand }] as f64 * bytes) as usize).next_multiple_of(16);
+            let straddling = 1.0 - f64::from(1 << pitch.trailing_zeros().min(7)) / 128.0;
+            extent * depth * bytes / 128.0 * (1.0 + STRADDLE * straddling)
         };
-        let peers = config.specialized().map_or([1; 2], |(_, cluster)| cluster).map(f64::from);
-        let fetched = (rows.min(m) * a_size / peers[1] + columns.min(n) * b_size / peers[0]) / FETCH_RATE;
+        let [of_a, of_b] = [lines(0, rows, a_size), lines(1, columns, b_size)];
+        let requests = of_a * (m / rows).min(1.0) / peers[1] + of_b * (n / columns).min(1.0) / peers[0];
+        let (loaded, wait) = match config.direct {
+            true => (depth * (rows + columns) / DIRECT_RATE, LATENCY),
+            false => ((of_a + of_b) * RECEIVE + requests * REQUEST, LATENCY / f64::from(config.stages - 1)),
+        };
         let product = depth * self.product(config);
-        let step = product.max(depth * loaded).max(wait.max(STEP + product / 2.0) / together) + depth * fetched;
+        let step = product.max(loaded).max(wait.max(STEP + product / 2.0) / together) + requests * FETCH;
         let products = ((k / depth).ceil() / splits).ceil().max(1.0) * step;
 
         let Cost { operations, bytes } = if config.splits > 1 { Cost::default() } else { self.epilogue };
@@ -206,11 +218,12 @@ impl Model {
         };
 
         let outputs = m * n / f64::from(self.gates) * (f64::from(self.out_bytes) + self.epilogue.bytes);
-        let memory = batches * (k * (m * a_size + n * b_size) + outputs) / (MEMORY_RATE * sms);
-        let extra = |bytes: f64| if bytes > 0.0 { LAUNCH + LATENCY + bytes / (MEMORY_RATE * sms) } else { 0.0 };
+        let memory = batches * (k * (m * a_size + n * b_size) + outputs) / (MEMORY_RATE * all);
+        let extra = |bytes: f64| if bytes > 0.0 { LAUNCH + LATENCY + bytes / (MEMORY_RATE * all) } else { 0.0 };
         let parts = if config.splits > 1 { batches * splits * m * n * self.sum_bytes() as f64 } else { 0.0 };
         let copies = if config.direct { 0.0 } else { 2.0 * size.unaligned_bytes as f64 };
-        let start = LAUNCH + LATENCY + if peers == [1.0; 2] { 0.0 } else { 4.0 * STEP };
+        let gap = if 2.0 * load <= resident { 0.0 } else { GAP };
+        let start = LAUNCH + LATENCY + gap + if peers == [1.0; 2] { 0.0 } else { 4.0 * STEP };
         start + busy.max(memory) + 0.1 * busy.min(memory) + extra(parts) + extra(copies)
     }
 }

@@ -26,6 +26,7 @@ impl Model {
         // What is left of a thread's registers must hold its addresses, its operands and a piece of the epilogue.
         let most = match config.warps() {
             ..=8 if is_wgmma && !arithmetic.has_short_sums() => 192,
+            ..=8 if arithmetic.block.is_some() => 96,
             ..=8 => 128,
             // One instruction must fit in the registers that a thread starts with.
             9..=12 if is_wgmma && !arithmetic.has_short_sums() && columns <= 192 => 128,
@@ -66,6 +67,7 @@ impl Model {
             config.tile[1] * self.arithmetic.b_bits / 8,
         );
         let can_cut = match self.arithmetic.orders[1] {
+            Order::RowMajor if config.specialized().is_none() => line.is_multiple_of(32),
             Order::ColumnMajor => strip.is_multiple_of(8 * cluster[0]),
             Order::RowMajor => {
                 line.is_multiple_of(32)
@@ -120,9 +122,12 @@ impl Model {
     /// The tiles for Hopper, each with who multiplies it.
     fn hopper_tiles(&self, line: u32) -> Vec<([u32; 3], Tier)> {
         let mut tiles = Vec::new();
-        for columns in [16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256] {
-            for (rows, warpgroups, teams) in [(64, 1, 1), (64, 1, 2), (128, 2, 1), (128, 1, 2), (256, 2, 1)] {
-                let clusters: &[_] = if rows * columns >= 64 * 128 { &[[1, 1], [2, 1], [1, 2]] } else { &[[1, 1]] };
+        for columns in [16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256] {
+            for (rows, warpgroups, teams) in
+                [(64, 1, 1), (64, 1, 2), (128, 2, 1), (128, 1, 2), (192, 3, 1), (256, 2, 1)]
+            {
+                let clusters: &[_] =
+                    if rows * columns >= 64 * 64 { &[[1, 1], [2, 1], [1, 2], [2, 2]] } else { &[[1, 1]] };
                 let tier = |&cluster| Tier::Hopper { consumers: Consumers { warpgroups, teams }, cluster };
                 tiles.extend(clusters.iter().map(|cluster| ([rows, columns, line], tier(cluster))));
             }

@@ -1,7 +1,7 @@
 //! What both kernels have in each stage: how it is filled, and which part of it an accumulator multiplies.
 
 use warploom_runtime::lang::{
-    Accumulator, Element, Factor, Filling, Peers, Pipeline, Stage, Staged, Val, Window, require, warp_index,
+    Accumulator, Element, Factor, Filling, Peers, Pipeline, Stage, Staged, Val, Window, require, warp_index, when,
 };
 
 use super::{Product, Step, Work};
@@ -76,11 +76,13 @@ impl<'a, A: Factor, B: Element> Stages<'a, A, B> {
         strips.iter().for_each(|(b, place)| stage.multicast(b, place, peers[1]));
     }
 
-    /// Asks for what [`Self::fill`] will copy to be brought into L2.
+    /// Asks for what [`Self::fill`] will copy to be brought into L2. Many requests for one line are slow, so only the
+    /// first column of tiles asks for A, and the first row for B.
     pub(super) fn prefetch(&self, work: Work, step: Val<u32>, peers: [Peers; 2]) {
-        let (a, strips) = self.windows(work, step);
-        self.a.prefetch(&a, peers[0]);
-        strips.iter().for_each(|(b, place)| place.prefetch(b, peers[1]));
+        let ((a, strips), [row, column]) = (self.windows(work, step), work.origin);
+        let across = self.config.specialized().map_or(1, |(_, cluster)| cluster[1]);
+        when(column.lt(self.columns() * across), || self.a.prefetch(&a, peers[0]));
+        when(row.lt(self.config.cluster_rows()), || strips.iter().for_each(|(b, place)| place.prefetch(b, peers[1])));
     }
 
     /// This thread's accumulator's place among those of a tile, down and across.

@@ -1,0 +1,27 @@
+//! A mixture-of-experts layer: each token goes through the few gated MLPs that its router rates highest.
+//!
+//! ```
+//! use warploom_ops::moe::{Experts, Moe};
+//! use warploom_runtime::Device;
+//! use warploom_runtime::lang::bf16;
+//!
+//! let device = Device::best()?;
+//! let stream = device.stream()?;
+//! let (tokens, experts, width, hidden) = (5, 4, 32, 16);
+//! let layer = Moe::new(experts, 2, width, hidden).build::<bf16, f32>(&device)?;
+//!
+//! let (x, logits) = (stream.zeros([tokens, width])?, stream.zeros::<f32, 2>([tokens, experts])?);
+//! let (gate_up, down) = (stream.zeros([experts, 2 * hidden, width])?, stream.zeros([experts, width, hidden])?);
+//! let mut out = stream.alloc([tokens, width])?;
+//! layer.run(&stream, &x, &logits, Experts { gate_up: gate_up.view(), down: down.view() }, &mut out)?;
+//! assert_eq!(stream.download(&out)?, vec![bf16::ZERO; tokens * width]);
+//! # Ok::<(), warploom_runtime::Error>(())
+//! ```
+
+mod kernels;
+mod plan;
+mod problem;
+pub mod reference;
+
+pub use plan::{Experts, Plan};
+pub use problem::Moe;

@@ -1,0 +1,202 @@
+//! From a problem to its geometry: the default configuration, and the others that it allows.
+
+use warploom_runtime::lang::{Feature, Target, WARP};
+use warploom_runtime::{Result, ensure};
+
+use super::geometry::{Geometry, choose_chunk, classify};
+use super::{Mode, Pressure, Problem, RowConfig};
+
+const BLOCK: usize = 256;
+/// The vectors that a thread has in flight if the line is long enough: enough to cover memory's latency.
+const VECTORS: usize = 4;
+/// The bytes of registers that a thread may fill with inputs, counted as widened.
+const HELD_BYTES: usize = 256;
+/// In a transposition: the elements that a thread moves at least, and the bytes of a line that a block writes.
+const TILE_ELEMENTS: usize = 16;
+const TILE_BYTES: usize = 256;
+const MAX_CLUSTER: usize = 8;
+
+/// All of a geometry that follows from the problem, and the room that it leaves to a [`RowConfig`].
+pub(super) struct Outline {
+    /// Its threads, chunks, cluster and what follows from them are yet to be set.
+    geometry: Geometry,
+    mode: Mode,
+    parts: usize,
+    /// The chunks of one part of a line.
+    vectors: usize,
+    /// The chunks that a thread has in flight if the line is long enough, and that it can hold.
+    usual: usize,
+    most: usize,
+    /// The fewest threads for a line, and the most by default.
+    threads: [usize; 2],
+    max_cluster: usize,
+}
+
+impl Outline {
+    /// That of a problem whose first `inputs` slots are read in full, and whose lines have so many `parts`.
+    pub(super) fn new(problem: &mut Problem, mode: Mode, inputs: usize, parts: usize, target: Target) -> Self {
+        let is_tiled = mode == Mode::Pointwise && problem.expose_transposition();
+        let problem = &*problem;
+        let across_rows = !is_tiled && mode != Mode::Pointwise && problem.lies_across_rows();
+        let (chunk, peels) = if across_rows { ([1, 1], false) } else { choose_chunk(problem, mode, is_tiled) };
+        let classes = problem
+            .slots
+            .iter()
+            .map(|slot| slot.as_ref().map(|operand| classify(problem, operand, chunk, peels, is_tiled)))
+            .collect();
+
+        let held = problem.slots[..inputs].iter().flatten().filter(|operand| problem.steps(operand)[1] != 0);
+        let held_bytes =
+            held.map(|operand| operand.ty.widened().bytes() as usize).sum::<usize>().max(4) * chunk[0] * chunk[1];
+        let most = match mode {
+            // Beside a peeled line, weights are read element by element, which takes registers too.
+            Mode::Passes(pressure) if pressure == Pressure::High || peels && pressure == Pressure::Usual => {
+                (HELD_BYTES * 3 / 4 / held_bytes).clamp(1, 24)
+            }
+            Mode::Ordered => (HELD_BYTES / held_bytes).clamp(1, 8),
+            _ => (HELD_BYTES / held_bytes).clamp(1, 32),
+        };
+        // Single elements are small, so a thread needs more of them in flight.
+        let usual =
+            if is_tiled { TILE_ELEMENTS / (chunk[0] * chunk[1]) } else { (VECTORS * 4 / chunk[1]).max(VECTORS) }
+                .clamp(1, most);
+        let vectors = problem.part_length(parts).div_ceil(chunk[1]).max(1);
+
+        let lead_bytes = problem.slots[problem.lead].as_ref().map_or(4, |lead| lead.ty.bytes() as usize);
+        let threads = match (is_tiled, across_rows) {
+            (true, _) => [1, TILE_BYTES / (chunk[1] * lead_bytes).clamp(4, 16)],
+            (_, true) => [
+                1,
+                BLOCK / (128 / lead_bytes).clamp(32, 64).min(problem.shape[problem.row_axes - 1].next_power_of_two()),
+            ],
+            // A line of a sector or less goes to one thread, and a longer one to enough threads to read sectors whole.
+            _ if !peels && vectors * chunk[1] * lead_bytes <= 32 => [1, BLOCK],
+            _ => [if peels { 2 * chunk[1] } else { 1 << vectors.min(8).ilog2() }, BLOCK],
+        };
+        let geometry = Geometry {
+            axes: [problem.row_axes, problem.shape.len() - problem.row_axes],
+            classes,
+            lead: problem.lead,
+            chunk: chunk.map(|side| side as u32),
+            is_tiled,
+            across_rows,
+            peels,
+            ..Geometry::default()
+        };
+        let has_clusters = matches!(mode, Mode::Passes(_)) && !across_rows && target.has(Feature::Clusters);
+        Self {
+            geometry,
+            mode,
+            parts,
+            vectors,
+            usual,
+            most,
+            threads,
+            max_cluster: if has_clusters { MAX_CLUSTER } else { 1 },
+        }
+    }
+
+    /// The chunks for so many threads in all: enough for the line if they can hold it.
+    fn chunks(&self, threads: usize) -> usize {
+        let chunks = self.vectors.div_ceil(threads);
+        let fits = chunks <= if matches!(self.mode, Mode::Passes(_)) { self.most } else { self.usual };
+        // Rounded to a quarter of a power of two, all widths share a few kernels.
+        if fits { chunks.next_multiple_of((chunks.next_power_of_two() / 8).max(1)) } else { self.usual }
+    }
+
+    pub(super) fn default(&self) -> RowConfig {
+        let Self { vectors, usual, most, threads: [least, most_threads], max_cluster, .. } = *self;
+        let (mut threads, mut cluster) = (vectors.div_ceil(usual).next_power_of_two().max(least).min(most_threads), 1);
+        if matches!(self.mode, Mode::Passes(_)) && !self.geometry.across_rows && vectors > threads * most {
+            let blocks = vectors.div_ceil(threads * most).next_power_of_two();
+            cluster = blocks.min(max_cluster);
+            // Blocks of twice the size may still hold it. If not, the cluster streams it.
+            threads *= if blocks == 2 * max_cluster { 2 } else { 1 };
+        }
+        // The blocks of a cluster wait for each other, which a third block hides if there is room for one.
+        let blocks = match self.mode {
+            _ if threads > BLOCK => 1,
+            Mode::Passes(Pressure::Low) if cluster > 1 => 3,
+            _ => 2,
+        };
+        RowConfig {
+            threads: threads as u32,
+            chunks: self.chunks(threads * cluster) as u32,
+            cluster: cluster as u32,
+            blocks,
+        }
+    }
+
+    /// The default, and those near it.
+    pub(super) fn candidates(&self) -> Vec<RowConfig> {
+        let (default, mut candidates) = (self.default(), Vec::new());
+        let is_wide = self.max_cluster > 1 && self.vectors > BLOCK * self.usual;
+        for threads in
+            [default.threads / 2, default.threads, default.threads * 2].into_iter().filter(|&threads| threads > 0)
+        {
+            for cluster in [1, 2, 3, 4, 5, 6, 8].into_iter().filter(|&cluster| cluster == 1 || is_wide) {
+                let whole = self.vectors.div_ceil((threads * cluster) as usize);
+                let chunks = match self.mode {
+                    Mode::Passes(_) if whole <= 3 * self.most / 2 => {
+                        vec![whole].into_iter().filter(|&whole| !is_wide || 2 * whole > self.usual).collect()
+                    }
+                    Mode::Passes(_) if cluster as usize == self.max_cluster => vec![self.usual, 2 * self.usual],
+                    Mode::Passes(_) => Vec::new(),
+                    _ => [1, 2, 4, 8].map(|twice| (twice * self.usual / 2).clamp(1, whole)).into(),
+                };
+                let sizes = [512, 768, 1024].map(|resident| (resident / threads.max(BLOCK as u32)).max(1));
+                let with =
+                    |chunks: usize| sizes.map(|blocks| RowConfig { threads, chunks: chunks as u32, cluster, blocks });
+                candidates.extend(chunks.into_iter().flat_map(with));
+            }
+        }
+        let is_new = |index: usize| candidates[index] != default && !candidates[..index].contains(&candidates[index]);
+        let others = (0..candidates.len()).filter(|&index| is_new(index)).map(|index| candidates[index]);
+        [default].into_iter().chain(others.filter(|&config| self.geometry(config).is_ok())).collect()
+    }
+
+    /// What the tuning file calls it, after the operator's name, for so many rows.
+    pub(super) fn name(&self, rows: usize) -> String {
+        let Geometry { classes, chunk: [height, width], is_tiled, across_rows, peels, .. } = &self.geometry;
+        let types = Vec::from_iter(classes.iter().map(|class| class.map_or("-".into(), |class| class.ty.to_string())));
+        let flags = [(is_tiled, " transposed"), (across_rows, " across-rows"), (peels, " unaligned")];
+        let name = format!(
+            "{} rows={} vectors={} of {height}x{width}",
+            types.join(","),
+            rows.next_power_of_two(),
+            self.vectors
+        );
+        flags.into_iter().filter(|flag| *flag.0).fold(name, |name, flag| name + flag.1)
+    }
+
+    pub(super) fn geometry(&self, config: RowConfig) -> Result<Geometry> {
+        let (RowConfig { threads, chunks, cluster, blocks }, least, most) =
+            (config, self.threads[0] as u32, self.max_cluster as u32);
+        let widest = if self.geometry.across_rows { BLOCK as u32 } else { 1024 };
+        let is_possible = threads.is_power_of_two()
+            && (least..=widest).contains(&threads)
+            && (1..=32).contains(&chunks)
+            && (1..=most).contains(&cluster)
+            && (cluster == 1 || threads >= WARP)
+            && (1..=1024 / threads.max(BLOCK as u32)).contains(&blocks);
+        ensure!(
+            is_possible,
+            "rows",
+            "{config}: here threads are a power of two from {least} to {widest}, chunks 1 to 32, a cluster 1 to {most} blocks \
+             of whole warps, and the blocks have 1024 threads at most"
+        );
+        let (is_pointwise, is_in_warp) = (self.mode == Mode::Pointwise, threads <= WARP && !self.geometry.across_rows);
+        let fits = (threads * cluster * chunks) as usize >= self.vectors;
+        Ok(Geometry {
+            chunks,
+            threads,
+            cluster,
+            blocks_per_sm: blocks,
+            rows: (BLOCK as u32 / threads).max(1),
+            repeats: if is_in_warp { (self.usual as u32 / chunks).clamp(1, 8) } else { 1 },
+            streams: !fits && !is_pointwise,
+            has_parts: self.parts > 1 || !fits && is_pointwise,
+            ..self.geometry.clone()
+        })
+    }
+}

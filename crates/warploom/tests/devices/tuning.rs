@@ -1,0 +1,140 @@
+//! The tuner, and its file.
+
+use std::fs;
+
+use fastrand::Rng;
+use warploom::ops::softmax::Softmax;
+use warploom::ops::tuning::{RowSurvey, TuningFile, rank, tune_rows};
+use warploom::prelude::*;
+use warploom_testing::{Outcome, Suite, add};
+
+use crate::matrix::{Lie, Matrix};
+
+pub fn add(suite: &mut Suite) {
+    add!(
+        suite.both(),
+        later_plans_use_what_was_tuned,
+        row_operators_are_tuned_alike,
+        a_wrong_candidate_stops_the_tuner
+    );
+    add!(
+        suite.host(),
+        version_one_is_read,
+        writers_at_the_same_time_lose_nothing,
+        a_damaged_file_is_reported_and_kept,
+        a_later_version_is_left_alone,
+    );
+}
+
+fn later_plans_use_what_was_tuned(device: &Device) -> Outcome {
+    let (stream, rng, [m, n, k]) = (&device.stream()?, &mut Rng::with_seed(1), [5, 88, 328]);
+    let [a, b] = [m, n].map(|rows| Matrix::<bf16>::random(stream, [rows, k], Lie::Dense, rng));
+    let gemm = Gemm::<bf16>::linear(n, k).epilogue(|acc: Tile<f32>, old: Current<f32>| acc + old.load());
+    let (mut plan, file) = (gemm.clone().build(device)?, TuningFile::default());
+    let (default, other, problem) = (plan.config(1, m)?, plan.config(1, 999)?, plan.problem_name(1, m)?);
+    assert_eq!(file.read(device)?.get(&problem), None);
+
+    let ranking = plan.tune(stream, a.view(), b.view(), ())?;
+    assert!(
+        ranking.len() > 4
+            && ranking.is_sorted_by_key(|ranked| ranked.time)
+            && ranking.iter().any(|ranked| ranked.config == default)
+    );
+    assert_eq!(
+        (plan.config(1, m)?, &file.read(device)?[&problem]),
+        (ranking[0].config, &ranking[0].config.to_string())
+    );
+
+    let unusual = ranking.iter().rfind(|ranked| ranked.config != default).unwrap().config;
+    for (saved, expected) in [(unusual.to_string(), unusual), ("512x512x512,stages=9,band=1,warps=1x1".into(), default)]
+    {
+        file.save(device, &problem, &saved)?;
+        let later = gemm.clone().build(device)?;
+        assert_eq!([later.config(1, m)?, later.config(1, 999)?], [expected, other]);
+    }
+    Ok(())
+}
+
+fn row_operators_are_tuned_alike(device: &Device) -> Outcome {
+    let (stream, shape) = (&device.stream()?, [2, 9001]);
+    let (x, mut out) = (Matrix::<f32>::random(stream, shape, Lie::Dense, &mut Rng::with_seed(2)), stream.alloc(shape)?);
+    let plan = Softmax::<f32>::new(device);
+    let ranking = tune_rows(device, stream, &mut out, |out| plan.run(stream, x.view(), -1, out))?;
+    assert!(ranking.iter().any(|ranked| ranked.config.cluster == 3));
+    let mut survey = || RowSurvey::of(stream, || Softmax::<f32>::new(device).run(stream, x.view(), -1, &mut out));
+    let RowSurvey { problem, config, candidates, .. } = survey()?;
+    assert_eq!(config, ranking[0].config);
+    TuningFile::default().save(device, &problem, &candidates[1].to_string())?;
+    assert_eq!(survey()?.config, candidates[1]);
+    Ok(())
+}
+
+fn a_wrong_candidate_stops_the_tuner(device: &Device) -> Outcome {
+    let run = |&candidate: &u32, state: &mut u32| {
+        *state = candidate;
+        Ok(())
+    };
+    let outcome = rank(device, &device.stream()?, vec![2, 3], &mut 0, run, |state, run| {
+        run(state)?;
+        if *state % 2 == 0 { Ok(()) } else { Err(Error::invalid("check", "it is odd")) }
+    });
+    assert_eq!(outcome.unwrap_err().to_string(), "tuning: 3: check: it is odd");
+    Ok(())
+}
+
+fn with_file(text: &str, test: impl FnOnce(&TuningFile, &Device) -> Outcome) -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let file = TuningFile::at(folder.path().join("tuning.json"));
+    fs::write(file.path(), text)?;
+    test(&file, &Device::simulator())
+}
+
+const VERSION_ONE: &str = r#"{"version": 1, "gpus": {"CPU simulator (sm_90a)": {"p": "c"}, "Another": {"q": "d"}}}"#;
+
+fn version_one_is_read() -> Outcome {
+    with_file(&format!("\u{feff}{VERSION_ONE}\r\n"), |file, device| {
+        assert_eq!(file.read(device)?, [("p".into(), "c".into())].into());
+        Ok(())
+    })
+}
+
+fn writers_at_the_same_time_lose_nothing() -> Outcome {
+    with_file(VERSION_ONE, |file, device| {
+        std::thread::scope(|scope| {
+            for writer in 0..4 {
+                scope.spawn(move || {
+                    for entry in 0..5 {
+                        file.save(device, &format!("{writer} {entry}"), "c").unwrap();
+                        assert!(file.read(device).unwrap().len() > entry + 1);
+                    }
+                });
+            }
+        });
+        assert!(file.read(device)?.len() == 21 && fs::read_to_string(file.path())?.contains("Another"));
+        Ok(())
+    })
+}
+
+fn a_damaged_file_is_reported_and_kept() -> Outcome {
+    for text in [&VERSION_ONE[..50], "", "[]", r#"{"version": 1, "gpus": 5}"#] {
+        with_file(text, |file, device| {
+            assert!(file.read(device).unwrap_err().to_string().contains("tuning.json: it is damaged"));
+            assert!(file.configs(device, "", |text| Ok(text.len())).is_empty());
+            file.save(device, "p", "c")?;
+            assert_eq!(
+                (file.read(device)?.len(), fs::read_to_string(file.path().with_extension("json.0.damaged"))?),
+                (1, text.into())
+            );
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+fn a_later_version_is_left_alone() -> Outcome {
+    with_file(r#"{"version": 2}"#, |file, device| {
+        assert!(file.save(device, "p", "c").unwrap_err().to_string().contains("it has version 2"));
+        assert_eq!(fs::read_to_string(file.path())?, r#"{"version": 2}"#);
+        Ok(())
+    })
+}
