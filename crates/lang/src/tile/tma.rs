@@ -66,22 +66,27 @@ impl<'a> Mapping<'a> {
         Ok(Self { axes, im2col: None, locate: Box::new(move |[row, column]| [&[column, row], &frozen[..]].concat()) })
     }
 
-    /// For boxes of `height` rows, of which those from `end` on are outside. Also gives the elements by which the map
-    /// starts before the tensor.
+    /// For boxes of `height` rows of elements of `size` bytes, whose rows from `end` on are outside.
     ///
-    /// The rows become two axes of one stride: a box's own, which ends with the last row that is inside, and where
-    /// that end is. The start of the first is never reached.
-    fn ending_at(mut self, end: Val<u32>, height: u32) -> Verdict<(Self, Val<u64>)> {
-        need(self.axes.len() < MAX_RANK, "its tensor map has no axis left for its end")?;
-        let (Axis { extent: rows, stride }, locate) = (self.axes[1], self.locate);
+    /// The map's rows are only a box's, and the copy starts so far down them that they run out at the end. Two more
+    /// axes then spell the whole offset, in 16 bytes and in 2³⁴. That offset may be negative, and wraps in 64 bits: a
+    /// load faults if the map's own address is moved out of the tensor instead.
+    fn ending_at(self, end: Val<u32>, height: u32, size: u64) -> Self {
+        const DIGIT: u64 = 1 << 30;
+        let Self { axes: old, locate, .. } = self;
+        let (Axis { extent: rows, stride }, digit) =
+            (old[1], |stride: u64| Axis { extent: (DIGIT as u32).into(), stride: stride.into() });
         let stride = rows.gt(1).select(stride, 16);
-        self.axes[1] = Axis { extent: height.into(), stride };
-        self.axes.push(Axis { extent: rows + 1, stride });
-        self.locate = Box::new(move |[row, column]| {
-            let end = end.min(rows).min(row + height);
-            [locate([height - (end - row.min(end)), column]), vec![end]].concat()
-        });
-        Ok((self, stride * u64::from(height)))
+        let axes = vec![old[0], Axis { extent: height.into(), stride }, digit(16 / size), digit(DIGIT * 16 / size)];
+        let locate = move |[row, column]: [Val<u32>; 2]| {
+            let (mut end, mut offset) = (end.min(rows).min(row + height), stride * u64::from(height).wrapping_neg());
+            for (axis, &index) in old.iter().zip(&locate([row, column])).skip(2) {
+                (end, offset) = (index.lt(axis.extent).select(end, 0), offset + index.cast::<u64>() * axis.stride);
+            }
+            let pieces = (offset + end.cast::<u64>() * stride) * size / 16;
+            vec![column, height - (end - row.min(end)), (pieces % DIGIT).cast(), (pieces / DIGIT).cast()]
+        };
+        Self { axes, im2col: None, locate: Box::new(locate) }
     }
 
     /// For boxes of `panel` columns, which start on multiples of that. Those that lie `in_lines` of an image are plain.
@@ -143,22 +148,14 @@ impl TmaBoxes {
             Some(patches) => {
                 need(!is_store, "patches overlap")?;
                 need(column.facts().is_multiple_of(width), "its column is not known to be a multiple of a panel")?;
-                need(window.ends[0].is_none(), "its tensor map has no axis left for its end")?;
+                need(window.ends[0].is_none(), "patches cannot end early")?;
                 let across = patches.slides.last().zip(outline.strided.shape().get(patches.slides.len()));
                 let run = across.and_then(|(slide, &extent)| slide.run(slide.places(extent).constant()?, lines));
                 let run = run.filter(|&run| (row % run).is(0));
                 (Mapping::patches(&outline, patches, width, run.is_some())?, run.unwrap_or(height))
             }
         };
-        let (Mapping { axes, im2col, locate }, before) = match window.ends {
-            [None, None] => (mapping, 0.into()),
-            [Some(end), None] => {
-                need(row.facts().max + i128::from(lines) < 1 << 32, "it has an end, and its origin may be negative")?;
-                mapping.ending_at(end, height)?
-            }
-            _ => return Err("it ends along the axis that is contiguous in the shared tile"),
-        };
-        let address = address - before * size;
+        let axes = &mapping.axes;
         need(
             address.is_on_host() && axes.iter().all(|axis| axis.extent.is_on_host() && axis.stride.is_on_host()),
             "the view differs between threads",
@@ -176,6 +173,21 @@ impl TmaBoxes {
             )?;
         }
 
+        let extents: Vec<_> = axes.iter().rev().map(|axis| &axis.extent as &dyn crate::Printable).collect();
+        report::ensure(
+            axes.iter().fold(true.into(), |has_elements: Val<bool>, axis| has_elements & axis.extent.ne(0)),
+            &format!("TMA cannot copy from or to an empty tensor of {}", vec!["{}"; axes.len()].join(" by ")),
+            &extents,
+        );
+        let Mapping { axes, im2col, locate } = match window.ends {
+            [None, None] => mapping,
+            [Some(end), None] => {
+                need(row.facts().max + i128::from(lines) < 1 << 32, "it has an end, and its origin may be negative")?;
+                mapping.ending_at(end, height, size)
+            }
+            _ => return Err("it ends along the axis that is contiguous in the shared tile"),
+        };
+
         let mut boxes = Vec::new();
         for (place, line) in (0..length)
             .step_by(width as usize)
@@ -190,12 +202,6 @@ impl TmaBoxes {
             boxes.push((coordinates.map(|at| coordinate(at).bitcast::<i32>().ir()).collect(), shared.ir()));
         }
 
-        let extents: Vec<_> = axes.iter().rev().map(|axis| &axis.extent as &dyn crate::Printable).collect();
-        report::ensure(
-            axes.iter().fold(true.into(), |has_elements: Val<bool>, axis| has_elements & axis.extent.ne(0)),
-            &format!("TMA cannot copy from or to an empty tensor of {}", vec!["{}"; axes.len()].join(" by ")),
-            &extents,
-        );
         let stride = |axis: &Axis| axis.extent.gt(1).select(axis.stride * size, 16);
         let map = TensorMap {
             element: T::TYPE,

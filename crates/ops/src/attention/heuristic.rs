@@ -189,15 +189,16 @@ impl Model<'_> {
         let steps = (self.keys_seen(sizes, rows / spread) / step).ceil();
         let size = f64::from(layer.sizes.map(multiplied).iter().sum::<u32>());
 
-        // Splits fill the device once, while each keeps a few steps.
+        // Splits fill the device once, while each keeps a few steps. Any more would not shorten the longest.
         let fitting = (self.target.shared_bytes() + OVERHEAD) / self.shared_bytes(Pass::Forward, config);
         let blocks = sms * f64::from(if config.is_hopper() { 1 } else { fitting.clamp(1, BLOCKS_PER_SM) });
         let most = if config.is_hopper() { 1.0 } else { f64::from(MAX_SPLITS) };
         let splits = (blocks / tiles.max(1.0)).min(steps / 4.0).floor().clamp(1.0, most);
+        let splits = (steps / (steps / splits).ceil()).ceil();
 
         // A multiprocessor's operations in a cycle, and the bytes that it can take from the L2 cache.
-        let (operations, bytes) = (if config.is_hopper() { 3000.0 } else { 1300.0 }, 32.0);
-        let each = (2.0 * rows * step * size / operations).max(2.0 * step * size / bytes);
+        let (operations, bytes) = (if config.is_hopper() { 3600.0 } else { 1400.0 }, 32.0);
+        let each = (2.0 * rows * step * size / operations).hypot(2.0 * step * size / bytes);
         let merge = if splits > 1.0 { 4000.0 } else { 0.0 };
         (config.split(splits as u32), (tiles * splits / sms).ceil() * ((steps / splits).ceil() + 1.0) * each + merge)
     }

@@ -141,6 +141,8 @@ impl<'a> Cluster<'a> {
         let (element, shared) = (i64::from(map.element.bytes()), word(shared));
         let bytes = map.box_extents.iter().fold(map.element.bytes(), |bytes, &side| bytes.saturating_mul(side));
         self.check_shared(site, shared, bytes, 128)?;
+        // An H100 faults on a load whose map starts outside all memory, wherever the box is.
+        self.find(site, map.address, 1)?;
 
         let columns = origin[0].max(0)..(origin[0] + i64::from(map.box_extents[0])).min(map.extents[0] as i64);
         let row_bytes = i64::from(map.box_extents[0]) * element;
@@ -149,8 +151,8 @@ impl<'a> Cluster<'a> {
             let mut address = Some(map.address.wrapping_add((columns.start * element) as u64));
             for (axis, &stride) in (1..map.rank).zip(&map.strides) {
                 let at = (place[axis] + offsets[axis - 1]) as u64;
-                let step = at.saturating_mul(stride);
-                address = address.filter(|_| at < map.extents[axis]).map(|address| address.saturating_add(step));
+                let step = at.wrapping_mul(stride);
+                address = address.filter(|_| at < map.extents[axis]).map(|address| address.wrapping_add(step));
             }
             advance(map, origin, &mut place);
             if let Some(address) = address {

@@ -141,6 +141,8 @@ fn attend<T: Half, C: Float, I, O: Float>(
         |item, stage| {
             let window = item.sequence.queries.of_group(&batch.q, group, [item.head, item.first], q_tiles.shape);
             stage.copy(&window, &q_tiles.staged);
+            let tokens = [0.into(), tiles(item).count].map(|step| tiles(item).token(step));
+            sequences.check_pages(item.sequence.keys, tokens, batch.k.shape()[0]);
         },
         |item, step, stage| {
             for (tensor, to) in unroll([(&batch.k, k_tiles), (&batch.v, v_tiles)]) {

@@ -2,7 +2,9 @@
 
 use std::any::Any;
 
-use warploom_runtime::lang::{Access, Element, In, Merge, Val, View, Window, device, device_assert};
+use warploom_runtime::lang::{
+    Access, Element, In, Merge, Val, View, Window, block_size, device, device_assert, thread_index,
+};
 
 use crate::attention::MAX_TOKENS;
 use crate::attention::batch::{DeviceBatch, DeviceTables, Form};
@@ -141,6 +143,16 @@ impl<'a> Sequences<'a> {
         shape: [u32; 2],
     ) -> Window<C, A> {
         keys.window(&self.cached(tensor, keys, head), first, shape)
+    }
+
+    /// Has the block check the pages of these tokens, among so many. That also brings their entries into the L1 cache,
+    /// so that no step's copies wait for one.
+    #[device]
+    pub(super) fn check_pages(&self, keys: Span, [start, end]: [Val<u32>; 2], pages: Val<u32>) {
+        let Some(page) = self.form.page else { return };
+        for entry in (start / page + thread_index()..end.min(keys.len).div_ceil(page)).step_by(block_size()) {
+            device_assert!(self.tables.pages[[keys.batch, entry]] < pages, "a page is within the cache");
+        }
     }
 
     /// [`Self::keys`] for rows that lie in one page, in a form that TMA can copy.
