@@ -66,8 +66,12 @@ impl Model<'_> {
         match pass {
             Pass::Forward => width + step + step / 2,
             Pass::Queries => depth + 2 * step,
-            Pass::Keys { .. } if self.launches(config, false).len() == 1 => depth + width + 2 * step,
-            Pass::Keys { .. } => depth.max(width) + 2 * step,
+            Pass::Keys { adds_queries } => {
+                let sums = if self.launches(config, false).len() == 1 { depth + width } else { depth.max(width) };
+                // A share of the queries' gradients takes the scores' place, beside the two operands that they gave.
+                let share = u32::from(adds_queries) * step * depth / config.tile[0];
+                sums + step + step.max(share)
+            }
         }
     }
 
@@ -120,9 +124,16 @@ impl Model<'_> {
         Ok(config)
     }
 
-    /// Whether a configuration runs with no spills. Closures, dropout and unaligned addresses need more registers.
+    /// Whether a configuration runs with no spills. Closures and dropout need more registers.
     fn is_roomy(&self, pass: Pass, config: Config) -> bool {
-        let extra = config.registers_for(config.accumulator()[1]) * u32::from(self.layer.is_elaborate());
+        let scores = config.registers_for(config.accumulator()[1]);
+        let extra = if !self.layer.is_elaborate() {
+            0
+        } else if pass == Pass::Forward {
+            scores
+        } else {
+            2 * scores
+        };
         let spare = if config.is_hopper() { 32 } else { 56 };
         self.check(pass, config).is_ok()
             && config.registers_for(self.columns(pass, config)) + extra + spare <= config.registers()

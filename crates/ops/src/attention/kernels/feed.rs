@@ -2,7 +2,7 @@
 
 use warploom_runtime::lang::{
     Accumulator, Consumers, DeviceIterator, Element, Filling, NamedBarriers, Order, Pipeline, ReadWrite, Ring,
-    SharedTile, Stage, Staged, Staging, Tile, Val, WARP, WARPGROUP, Window, block_coordinates, mma_wait,
+    SharedTile, Stage, Staged, Staging, Tile, Val, WARP, WARPGROUP, Window, block_coordinates, fail, mma_wait,
     overlap_launch, range, set_block, set_blocks_per_sm, spare_shared_bytes, sync_warp, warp_index, when,
 };
 
@@ -112,14 +112,14 @@ impl Feed {
         }
     }
 
-    /// For sums of these columns, with `reserved` bytes of shared memory left over.
-    pub(super) fn outlet<T: Element>(&self, columns: &[u32], reserved: u32) -> Outlet<T> {
+    /// For sums of these columns. It takes what shared memory it can use of all that is left.
+    pub(super) fn outlet<T: Element>(&self, columns: &[u32]) -> Outlet<T> {
         let (size, warps) = (size_of::<T>() as u32, 4 * self.config.teams()[0]);
         let widest = columns.iter().fold(128 / size, |width, columns| width.min(1 << columns.trailing_zeros()));
         if !self.config.is_hopper() {
             return Outlet { staging: None, piece: [16, widest] };
         }
-        let room = spare_shared_bytes().saturating_sub(reserved) / 1024 * 1024 / (warps * 16 * size);
+        let room = spare_shared_bytes() / 1024 * 1024 / (warps * 16 * size);
         let width = widest.min(1 << room.max(16).ilog2());
         let slots = (room / width).min(columns.iter().sum::<u32>() / width * self.config.accumulator()[0] / 64);
         Outlet { staging: (slots > 0).then(|| Staging::new(warps, slots, [16, width])), piece: [64, width] }
@@ -240,7 +240,7 @@ impl Outlet<f32> {
     /// Adds sums to a window, in no fixed order with those of other blocks.
     pub(super) fn add(&self, window: &Window<f32, ReadWrite>, sums: &Tile<f32>) {
         let Some(staging) = &self.staging else {
-            return warploom_runtime::lang::fail("there is no shared memory left to add the queries' gradients from");
+            return fail("there is no shared memory left to add the queries' gradients from");
         };
         self.origins(sums)
             .for_each(|origin| staging.add(&window.part(origin, self.piece), &sums.piece(origin, self.piece)));

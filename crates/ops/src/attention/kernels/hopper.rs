@@ -43,7 +43,7 @@ pub(in crate::attention) fn attention_hopper<T: Half, C: Float, I>(
     let work = Work::new(&sequences, cut, layer, config, 1.into());
     let q_tiles = Tokens::new(queries, tile_rows, key_size);
     let (k_tiles, v_tiles) = (Tokens::new(keys, tile_keys, key_size), Tokens::new(&values, tile_keys, value_size));
-    let outlet = feed.outlet::<T>(&[columns], 0);
+    let outlet = feed.outlet::<T>(&[columns]);
     let turns = &feed.turns;
     let is_chained = matches!(config.tier, Tier::Hopper { buffers: 2, .. });
 

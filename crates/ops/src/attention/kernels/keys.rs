@@ -127,9 +127,9 @@ pub(in crate::attention) fn attention_key_gradients<T: Half, I>(
     let [q_tiles, d_out_tiles] = layer.sizes.map(|size| Tokens::new(&feed.steps, tile_queries, size));
     let sharing = wanted.queries.then(|| {
         let (exchange, [_, columns]) = (Exchange::<T>::new(config), Exchange::<T>::share(config, depth));
-        (exchange, feed.outlet::<f32>(&[columns], 0), declared(dq_sums, [layer.heads, key_size], true))
+        (exchange, feed.outlet::<f32>(&[columns]), declared(dq_sums, [layer.heads, key_size], true))
     });
-    let outlet = feed.outlet::<T>(&[depth, width], 0);
+    let outlet = feed.outlet::<T>(&[depth, width]);
 
     // The heads take their turns at each tile of queries, from the last. Under a causal mask all blocks start alike.
     let tiles = |item: &Item| Sight::new(layer, item.sequence).query_tiles(item.reach, tile_queries);

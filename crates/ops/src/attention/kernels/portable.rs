@@ -191,7 +191,7 @@ fn attend<T: Half, C: Float, I, O: Float>(
             let window = |first, rows| span.of_group(&out, group, [item.head, first], [rows, columns]);
             match &meeting {
                 Some(meeting) => meeting.add_up(&window(item.first, tile_rows), &(sums.get() * factors)),
-                None => feed.outlet(&[columns], 0).send_scaled(&window(first_row, rows), &sums.get(), &factors),
+                None => feed.outlet(&[columns]).send_scaled(&window(first_row, rows), &sums.get(), &factors),
             }
             if form.has_log_sum_exp && across == 0 {
                 let by_token = by_token(&log_sum_exp.clone().with_extent(1, layer.heads as u32));

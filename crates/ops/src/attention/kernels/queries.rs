@@ -37,7 +37,7 @@ pub(in crate::attention) fn attention_query_gradients<T: Half, I>(
     let work = Work::new(&sequences, cut, layer, config, 1.into());
     let [q_tiles, d_out_tiles] = layer.sizes.map(|size| Tokens::new(&feed.held, tile_rows, size));
     let [k_tiles, v_tiles] = layer.sizes.map(|size| Tokens::new(&feed.steps, tile_keys, size));
-    let outlet = feed.outlet::<T>(&[columns], 0);
+    let outlet = feed.outlet::<T>(&[columns]);
     let tiles = |item: &Item| Sight::new(layer, item.sequence).key_tiles(item.reach, tile_keys);
 
     feed.run(
