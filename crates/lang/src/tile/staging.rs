@@ -36,8 +36,8 @@ impl<T: Element> Staging<T> {
 
     /// Starts to write a tile. Whole warps must call it.
     ///
-    /// Where TMA cannot reach the window, each warp writes its slot out itself, a row at a time. If each warp's elements
-    /// are not one slot, or the columns are contiguous and the rows not, this is [`Window::store`].
+    /// Where TMA cannot reach the window, each warp writes its slot out itself, along the axis that is contiguous. If each
+    /// warp's elements are not one slot, this is [`Window::store`].
     #[track_caller]
     pub fn store(&self, window: &Window<T, ReadWrite>, tile: &Tile<T>) {
         self.send(window, tile, false);
@@ -52,9 +52,6 @@ impl<T: Element> Staging<T> {
         trace::check(!adds || own.is_some(), || "to be added, each warp's elements must be one slot".into());
         let Some((own, origin)) = own else { return window.store(tile) };
         let (window, tile) = (window.part(origin, slot.shape()), Tile::from_values(&own, tile.values.clone()));
-        if !adds && window.has_contiguous_columns() {
-            return window.store(&tile);
-        }
 
         // Only the elected lane has stores to wait for, and the others pass at once.
         self.tma(Op::TmaWait { pending: self.slots - 1 });
@@ -74,9 +71,11 @@ impl<T: Element> Staging<T> {
                 trace::push(Op::TmaCommit);
             });
         } else {
+            let is_turned = window.has_contiguous_columns();
+            let (window, slot) = if is_turned { (window.t(), slot.t()) } else { (window, slot) };
             let ([rows, columns], vector) = (slot.shape(), 16 / size_of::<T>() as u32);
             let vector = if window.has_vectors(vector) { vector } else { 1 };
-            let few = if vector > 1 { rows } else { 4 };
+            let few = if vector > 1 { rows } else { (8 * WARP / columns).min(1 << rows.trailing_zeros()).max(1) };
             let by_rows = Distribution::coalesced([few, columns], WARP, vector);
             sync_warp();
             range(0, rows / few).for_each(|step| {

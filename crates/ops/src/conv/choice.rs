@@ -68,7 +68,7 @@ impl Chooser {
                 ensure!(form != Form::Swapped || inner.splits == 1, NAME, "{config}: a swapped product is not split");
                 let (is_hopper, has_teams) = inner.specialized().map_or((false, false), |(it, _)| (true, it.teams > 1));
                 ensure!(!is_hopper || self.suits_tma, NAME, "{config}: TMA cannot take this filter, stride or padding");
-                let is_even = problem.phase_count() == 1 || !has_teams && inner.splits == 1;
+                let is_even = !problem.has_phases() || !has_teams && inner.splits == 1;
                 ensure!(is_even, NAME, "{config}: the phases of a strided gradient have neither teams nor splits");
                 ensure!(!inner.direct, NAME, "{config}: operands that are not aligned are always copied");
                 self.model(form).check(inner)?;
@@ -206,7 +206,7 @@ impl Chooser {
             });
             Vec::from_iter(sizes.map(|direct| (self.direct_cost(direct, batch), Config::Direct(direct))))
         } else {
-            let may_swap = aligned && self.size <= 2 && self.problem.phase_count() == 1;
+            let may_swap = aligned && self.size <= 2 && !self.problem.has_phases();
             let forms = [Form::Plain, Form::Swapped, Form::Shifted].into_iter();
             let forms = forms.filter(|&form| self.allows(form) && (may_swap || form != Form::Swapped));
             forms.flat_map(|form| self.products(form, batch, aligned)).collect()

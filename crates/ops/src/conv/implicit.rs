@@ -53,7 +53,12 @@ impl Problem {
         [0, 1, 2].map(|axis| Phases::of(self, axis))
     }
 
-    pub(super) fn phase_count(&self) -> u32 {
+    /// Whether each pixel of the output has only some of the taps.
+    pub(super) fn has_phases(&self) -> bool {
+        self.pass == Pass::Data && self.slides.iter().any(|slide| slide.stride > 1)
+    }
+
+    fn phase_count(&self) -> u32 {
         if self.pass == Pass::Data { self.phases().iter().map(|phases| phases.count).product() } else { 1 }
     }
 
