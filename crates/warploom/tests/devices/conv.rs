@@ -4,6 +4,7 @@ use fastrand::Rng;
 use warploom::ops::conv::{Config, Conv, Pass, Residual, Shape};
 use warploom::ops::elementwise::Map;
 use warploom::ops::gemm::PerColumn;
+use warploom::ops::tuning::TuningFile;
 use warploom::ops::{Channels, Sliding};
 use warploom::prelude::*;
 use warploom_testing::{Outcome, Suite, add};
@@ -31,6 +32,7 @@ pub fn add(suite: &mut Suite) {
         mistakes_are_named,
         an_empty_batch_has_a_gradient_of_zeros,
         a_warm_plan_compiles_nothing,
+        later_plans_use_what_was_tuned,
         the_caller_may_own_the_workspace
     );
     for target in TIERS {
@@ -333,6 +335,20 @@ fn the_caller_may_own_the_workspace(device: &Device) -> Outcome {
     assert!(short.unwrap_err().to_string().contains("the workspace has 99 bytes"));
     plan.run_in(&mut workspace, stream, dy.view(), x.view(), (), dw.view_mut())?;
     dw.check(stream, &expected, case.tolerance::<bf16>(), case);
+    Ok(())
+}
+
+fn later_plans_use_what_was_tuned(device: &Device) -> Outcome {
+    let (stream, case) = (&device.stream()?, Case::new(Geometry::even(1, [3, 3, 1, 1]), 6, [1, 1]));
+    let ([x, w], _) = case.draw::<bf16, 3>(stream, Pass::Forward, &mut Rng::with_seed(6));
+    let mut plan = Conv::<bf16>::new(case.shape()).build(device)?;
+    let ranking = plan.tune(stream, x.view(), w.view(), ())?;
+    assert_eq!((ranking.len(), plan.config(2)), (plan.candidates(2).len(), ranking[0].config));
+    assert_eq!(TuningFile::default().read(device)?[&plan.problem_name(2)], ranking[0].config.to_string());
+    let unusual = plan.candidates(2)[3];
+    TuningFile::default().save(device, &plan.problem_name(2), &unusual.to_string())?;
+    let later = Conv::<bf16>::new(case.shape()).build(device)?;
+    assert_eq!([later.config(2), later.config(99)], [unusual, plan.candidates(99)[0]]);
     Ok(())
 }
 
