@@ -3,25 +3,28 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use warploom_runtime::lang::{InOut, Var, kernel, set_block, set_grid};
+use warploom_runtime::lang::{InOut, Val, Var, kernel, set_block, set_grid};
 use warploom_runtime::{Device, Graph, Kernel, Result, Stream, Tensor};
 
 /// Times graphs by the GPU's clock, or on the simulator by the host's.
 #[derive(Debug)]
 pub struct Stopwatch {
     stream: Stream,
-    delay: Kernel<(InOut<f32>,)>,
-    delayed: Mutex<Tensor<f32>>,
+    delay: Kernel<(InOut<f32>, Val<u32>)>,
+    /// What it works on, and for how many turns.
+    delayed: Mutex<(Tensor<f32>, u32)>,
 }
 
-/// Keeps one thread busy for some tens of microseconds. The GPU is then not idle, and the clock not yet running, while the
-/// host hands it a graph.
+/// The fewest turns, about 0.2 ms, and the most.
+const TURNS: [u32; 2] = [100_000, 12_800_000];
+
+/// Keeps one thread busy. The GPU is then not idle, and the clock not yet running, while the host hands it a graph.
 #[kernel]
-fn delay(state: InOut<f32>) {
+fn delay(state: InOut<f32>, turns: Val<u32>) {
     set_block([1]);
     set_grid([1]);
     let value = Var::new(state[0]);
-    for _ in 0..20_000 {
+    for _ in 0..turns {
         value = value.get().mul_add(0.5, 1.0);
     }
     state[0] = value;
@@ -30,7 +33,11 @@ fn delay(state: InOut<f32>) {
 impl Stopwatch {
     /// One that replays on this stream.
     pub fn new(device: &Device, stream: &Stream) -> Result<Self> {
-        Ok(Self { stream: stream.clone(), delay: delay::compile(device)?, delayed: Mutex::new(stream.zeros([1])?) })
+        Ok(Self {
+            stream: stream.clone(),
+            delay: delay::compile(device)?,
+            delayed: Mutex::new((stream.zeros([1])?, TURNS[0])),
+        })
     }
 
     fn time(&self, graph: &Graph, pause: Duration) -> Result<Duration> {
@@ -39,19 +46,27 @@ impl Stopwatch {
             let start = Instant::now();
             return stream.replay(graph).and_then(|()| stream.synchronize()).map(|()| start.elapsed());
         };
-        std::thread::sleep(pause);
-        self.delay.launch(stream, &mut *self.delayed.lock().unwrap_or_else(PoisonError::into_inner))?;
-        let start = cuda.record()?;
-        stream.replay(graph)?;
-        let end = cuda.record()?;
-        stream.synchronize()?;
-        Ok(end.elapsed_since(&start)?)
+        let (state, turns) = &mut *self.delayed.lock().unwrap_or_else(PoisonError::into_inner);
+        loop {
+            std::thread::sleep(pause);
+            self.delay.launch(stream, &mut *state, *turns)?;
+            let start = cuda.record()?;
+            stream.replay(graph)?;
+            let (end, was_late) = (cuda.record()?, start.is_done()?);
+            stream.synchronize()?;
+            // If the clock started before the host was done, it may have counted the wait for that.
+            if !was_late || *turns >= TURNS[1] {
+                return Ok(end.elapsed_since(&start)?);
+            }
+            *turns *= 2;
+        }
     }
 
     /// The median time of each, over rounds in which they take turns. Sustained work meets the power limit, so a GPU
     /// rests for `pause` before each replay.
     pub fn medians(&self, graphs: &[&Graph], rounds: usize, pause: Duration) -> Result<Vec<Duration>> {
         let mut times = vec![Vec::new(); graphs.len()];
+        self.delayed.lock().unwrap_or_else(PoisonError::into_inner).1 = TURNS[0];
         for _ in 0..rounds.max(1) {
             for (graph, times) in graphs.iter().zip(&mut times) {
                 times.push(self.time(graph, pause)?);
