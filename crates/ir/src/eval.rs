@@ -16,6 +16,9 @@ pub fn expr(expr: Expr, ty: Type, operand: impl Fn(Value) -> Constant) -> Option
         Expr::Binary(op, a, b) => binary(op, operand(a), operand(b)),
         Expr::Compare(op, a, b) => Constant::new(Type::Bool, compare(op, operand(a), operand(b)).into()),
         Expr::Fma(a, b, c) => fma(operand(a), operand(b), operand(c)),
+        Expr::FmaPairs(half, a, b, c) => {
+            Constant::new(ty, fma_pairs(half, [a, b, c].map(|value| operand(value).bits())))
+        }
         Expr::Select(condition, a, b) => operand(if operand(condition).bits() != 0 { a } else { b }),
         Expr::Cast(a) => cast(operand(a), ty),
         Expr::Bitcast(a) => Constant::new(ty, operand(a).bits()),
@@ -195,6 +198,29 @@ pub fn compare(op: Compare, a: Constant, b: Constant) -> bool {
 pub fn fma(a: Constant, b: Constant, c: Constant) -> Constant {
     let [x, y, z] = [a, b, c].map(to_f64);
     from_f64(a.ty(), if a.ty() == Type::F32 { (x as f32).mul_add(y as f32, z as f32).into() } else { x.mul_add(y, z) })
+}
+
+/// See [`Expr::FmaPairs`].
+pub fn fma_pairs(half: Type, words: [u64; 3]) -> u64 {
+    let [low, high] = [0, 16].map(|shift| {
+        let [a, b, c] = words.map(|word| to_f64(Constant::new(half, word >> shift)));
+        // The product is exact. What the sum loses goes into its last bit, so that rounding it further rounds only once.
+        let (product, sum) = (a * b, a * b + c);
+        let lost = (product - (sum - (sum - product))) + (c - (sum - product));
+        let is_kept = lost == 0.0 || !sum.is_finite() || sum.to_bits() & 1 == 1;
+        from_f64(
+            half,
+            if is_kept {
+                sum
+            } else if lost > 0.0 {
+                sum.next_up()
+            } else {
+                sum.next_down()
+            },
+        )
+        .bits()
+    });
+    low | high << 16
 }
 
 /// See [`Expr::Cast`].

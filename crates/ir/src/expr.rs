@@ -1,6 +1,6 @@
 //! Pure expressions. [`crate::eval`] is their exact meaning.
 
-use crate::Value;
+use crate::{Type, Value};
 
 /// A computation with no effect, defined for all operands. Its result type is that of the value it defines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,6 +19,8 @@ pub enum Expr {
     Compare(Compare, Value, Value),
     /// `a * b + c` in `f32` or `f64`, rounded once. Nothing else is ever fused.
     Fma(Value, Value, Value),
+    /// The same for both halves of `u32`s at once, each an `f16` or a `bf16`.
+    FmaPairs(Type, Value, Value, Value),
     /// The second operand if the first is true, else the third.
     Select(Value, Value, Value),
     /// A conversion as by Rust's `as`: integers wrap; floats round to nearest even; a float becomes an integer toward
@@ -153,6 +155,7 @@ impl Expr {
             Self::Binary(op, a, b) => Self::Binary(op, f(a), f(b)),
             Self::Compare(op, a, b) => Self::Compare(op, f(a), f(b)),
             Self::Fma(a, b, c) => Self::Fma(f(a), f(b), f(c)),
+            Self::FmaPairs(half, a, b, c) => Self::FmaPairs(half, f(a), f(b), f(c)),
             Self::Select(a, b, c) => Self::Select(f(a), f(b), f(c)),
             Self::Cast(a) => Self::Cast(f(a)),
             Self::Bitcast(a) => Self::Bitcast(f(a)),

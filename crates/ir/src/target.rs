@@ -18,7 +18,7 @@ pub enum Feature {
     AsyncCopy,
     /// `mma.sync.m16n8k16`.
     Mma,
-    /// Conversion from `f32` to `bf16`.
+    /// Conversion from `f32` to `bf16`, and arithmetic on pairs of those.
     Bf16,
     /// Conversion to and from the 8-bit floats, and their `mma.sync`.
     Fp8,

@@ -78,6 +78,9 @@ pub(crate) fn is_well_typed(expr: Expr, ty: Type) -> bool {
         }
         Expr::Compare(_, a, b) => ty == Type::Bool && a.ty() == b.ty() && is_arithmetic(a.ty()),
         Expr::Fma(a, b, c) => float && [a, b, c].iter().all(|operand| operand.ty() == ty),
+        Expr::FmaPairs(half, a, b, c) => {
+            matches!(half, Type::F16 | Type::BF16) && [ty, a.ty(), b.ty(), c.ty()] == [Type::U32; 4]
+        }
         Expr::Select(condition, a, b) => (condition.ty(), a.ty(), b.ty()) == (Type::Bool, ty, ty),
         Expr::Cast(a) => {
             let from = a.ty();
@@ -240,6 +243,7 @@ impl Verifier<'_> {
                     "the thread's place is read before the shape of the block or cluster is set".into()
                 })
             }
+            (_, Some(Expr::FmaPairs(Type::BF16, ..))) => self.feature(Some(Feature::Bf16)),
             (Op::Let(result), Some(Expr::Cast(a))) => self.feature(match (a.ty(), result.ty()) {
                 (Type::E4M3 | Type::E5M2, _) | (_, Type::E4M3 | Type::E5M2) => Some(Feature::Fp8),
                 (_, Type::BF16) => Some(Feature::Bf16),

@@ -27,6 +27,13 @@ impl Emitter<'_> {
             Expr::Fma(a, b, c) => {
                 emit!(self, "fma.rn.{ty} {d}, {}, {}, {}", self.operand(a), self.operand(b), self.operand(c))
             }
+            Expr::FmaPairs(half, a, b, c) => {
+                if half == Type::BF16 {
+                    self.needs(Feature::Bf16);
+                }
+                let [a, b, c] = [a, b, c].map(|value| self.register(value));
+                emit!(self, "fma.rn.{half}x2 {d}, {a}, {b}, {c}")
+            }
             Expr::Select(condition, a, b) => {
                 let [condition, a, b] = [condition, a, b].map(|value| self.operand(value));
                 if ty == Type::Bool {

@@ -35,6 +35,7 @@ pub enum Function {
     Binary(Binary),
     Compare(Compare),
     Fma,
+    FmaPairs(Type),
     Select,
     Cast,
     Pack,
@@ -234,6 +235,9 @@ fn vectorised(step: &Step, registers: &mut [Lanes], mask: u32) -> bool {
         }
         Function::Fma if result.is_wide() => lanes!(|a: f64, b: f64, c: f64| a.mul_add(b, c)),
         Function::Fma => lanes!(|a: f32, b: f32, c: f32| a.mul_add(b, c)),
+        Function::FmaPairs(half) => {
+            lanes!(|a: u32, b: u32, c: u32| eval::fma_pairs(half, [a, b, c].map(u64::from)) as u32)
+        }
         Function::Unary(op) => match first.ty {
             Bool | U32 | I32 if op == Unary::Not => lanes!(|a: u32| a ^ kept),
             F32 if op == Unary::RecipApprox => lanes!(|a: f32| flush(f64::from(flush(a.into())).recip())),

@@ -2,7 +2,10 @@
 
 use std::{array, ops};
 
-use crate::{Element, Float, IntoVal, Merge, Merger, Parameter, Scalar, Signed, Val, Var, trace};
+use warploom_ir::Expr;
+
+use super::{pack, unpack};
+use crate::{Element, Float, Half, IntoVal, Merge, Merger, Parameter, Scalar, Signed, Val, Var, trace};
 
 /// A few values in one thread, like CUDA's `float4`. Arithmetic is element by element, with a vector or one value.
 ///
@@ -76,6 +79,22 @@ impl<T: Float, const N: usize> Vector<T, N> {
     #[track_caller]
     pub fn dot(self, other: Self) -> Val<T> {
         self.dot_add(other, Val::default())
+    }
+}
+
+impl<T: Half> Vector<T, 2> {
+    /// The pair that a word holds, the first in its low half.
+    #[track_caller]
+    pub fn from_word(word: Val<u32>) -> Self {
+        let (_line, halves) = (trace::line(), unpack(vec![word.ir()]));
+        Self([halves[0], halves[1]])
+    }
+
+    /// `self * factor + addend` in one instruction, each rounded once. For `bf16` it needs sm_80.
+    #[track_caller]
+    pub fn pair_mul_add(self, factor: Self, addend: Self) -> Self {
+        let (_line, [a, b, c]) = (trace::line(), [self, factor, addend].map(|pair| pack(&pair.0)[0]));
+        Self::from_word(Val::of(Expr::FmaPairs(T::TYPE, a, b, c)))
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::marker::PhantomData;
 
+use warploom_runtime::lang::ir::Type;
 use warploom_runtime::lang::{
-    Accumulator, Dim, Distribution, Half, In, Integer, Layout, Order, SharedTile, Tile, Val, branch,
+    Accumulator, Dim, Distribution, Half, In, Integer, Layout, Order, SharedTile, Tile, Val, Vector, branch,
 };
 use warploom_runtime::{Arguments, Result, ensure};
 
@@ -39,7 +40,7 @@ impl Quantum for u8 {
 /// has a scale and a zero point.
 ///
 /// For B, `run` takes `(weights, scales)` or `(weights, scales, zero points)`. The last two are `[n, ⌈k / group⌉]`, with
-/// one zero point in each element. Without them, zero is 0 for 8 bits and 8 for 4.
+/// one zero point in each element, in the weights' range. Without them, zero is 0 for 8 bits and 8 for 4.
 #[derive(Clone, Copy, Debug)]
 pub struct Quantized<Q> {
     group: usize,
@@ -63,7 +64,11 @@ impl<T: Half, Q: Quantum> Format<T> for Quantized<Q> {
     }
 
     fn arithmetic(&self, [a, _]: [Order; 2]) -> Arithmetic {
-        Arithmetic { b_bits: Q::BITS, b_instructions: Some(4.0), ..Arithmetic::of::<T>([a, Order::ColumnMajor]) }
+        Arithmetic {
+            b_bits: Q::BITS,
+            b_instructions: Some(if Q::BITS == 4 { 3.0 } else { 4.5 }),
+            ..Arithmetic::of::<T>([a, Order::ColumnMajor])
+        }
     }
 
     fn check(&self, _: usize, k: usize, _: u32) -> Result<()> {
@@ -80,8 +85,13 @@ impl<T: Half, Q: Quantum> Format<T> for Quantized<Q> {
     fn main_loop(&self, (scales, zeros): Self::Scales, batches: Val<u32>, k: Val<u32>) -> impl MainLoop<T, Q> {
         let group = (!self.is_whole_row).then_some(self.group as u32);
         // K is never so large. With a value that it cannot see, `ptxas` masks a weight and sets its exponent in one step.
-        let exponents = [0, 1].map(|index| k.eq(u32::MAX).select(k, Group::base::<Q>(index).to_bits()));
-        Dequantizing { exponents, scales: scales.with_extent(0, batches), zeros: zeros.with_extent(0, batches), group }
+        let exponent = if Q::BITS == 4 {
+            0x1_0001 * T::nearest(base::<T>().into()).to_constant().bits() as u32
+        } else {
+            BYTE_BASE.to_bits()
+        };
+        let exponent = k.eq(u32::MAX).select(k, exponent);
+        Dequantizing { scales: scales.with_extent(0, batches), zeros: zeros.with_extent(0, batches), group, exponent }
     }
 }
 
@@ -128,47 +138,25 @@ struct Dequantizing<T, Q> {
     zeros: In<Q, 3>,
     /// None where a row is one group.
     group: Option<u32>,
-    /// The bits of each [`Group::base`].
-    exponents: [Val<u32>; 2],
+    /// Bits of a weight that are put below these make a float: a power of two, plus the weight.
+    exponent: Val<u32>,
 }
 
-/// What turns the weights of one group into floats.
-///
-/// A byte goes to the top of an `f32`'s fraction. With an exponent to suit, a weight's bits there are a power of two plus
-/// the weight, from which one fused multiply-add gives its value exactly.
-#[derive(Clone, Copy)]
-struct Group {
-    scale: Val<f32>,
-    /// For each weight of a byte.
-    addends: [Val<f32>; 2],
+/// That power of two for 4 bits at the bottom of a `T`'s fraction, and for a byte at the top of an `f32`'s.
+fn base<T: Half>() -> f32 {
+    if T::TYPE == Type::F16 { 1024.0 } else { 128.0 }
 }
+const BYTE_BASE: f32 = 256.0;
 
-impl Group {
-    /// The power of two for a byte's `index`th weight. A signed one is counted from its least value.
-    fn base<Q: Quantum>(index: u32) -> f32 {
-        (256 >> (index * Q::BITS)) as f32
-    }
+/// The order in which a word's weights of 4 bits come out: each pair is from the same place in its two halves.
+const NIBBLES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 
-    fn new<Q: Quantum>(scale: Val<f32>, zero: Val<f32>) -> Self {
-        let least = if Q::TYPE.is_signed() { -128.0 } else { 0.0 };
-        Self { scale, addends: [0, 1].map(|index| (least - Self::base::<Q>(index) - zero) * scale) }
-    }
-
-    fn weights<Q: Quantum>(self, word: Val<u32>, exponents: [Val<u32>; 2]) -> impl Iterator<Item = Val<f32>> {
-        let word = if Q::TYPE.is_signed() { word ^ 0x8080_8080 } else { word };
-        [word << 15, word << 7, word >> 1, word >> 9].into_iter().flat_map(move |bits| {
-            (0..8 / Q::BITS).map(move |index| {
-                let mask = ((1 << Q::BITS) - 1) << (15 + index * Q::BITS);
-                let float = ((bits & mask) | exponents[index as usize]).bitcast::<f32>();
-                float.mul_add(self.scale, self.addends[index as usize])
-            })
-        })
-    }
-}
+/// The scale and the zero point of some weights.
+type Group<T> = (Val<T>, Val<f32>);
 
 impl<T: Half, Q: Quantum> Dequantizing<T, Q> {
     /// For each of this lane's columns, the group of its run in the slice from `depth` on.
-    fn groups(&self, step: Step, columns: u32, depth: Val<u32>) -> Vec<Group> {
+    fn groups(&self, step: Step, columns: u32, depth: Val<u32>) -> Vec<Group<T>> {
         let lanes = Distribution::warp_operand([columns, 4], 1);
         let places = Tile::from_fn(&lanes, |[_, run]| self.group.map_or(0.into(), |group| (depth + run * RUN) / group));
         let (rows, place) = (lanes.reduced(Dim::Columns), places.values()[0]);
@@ -178,7 +166,25 @@ impl<T: Half, Q: Quantum> Dequantizing<T, Q> {
             true => self.zeros.transform::<2>(batch).window(origin, rows.shape()).load(&rows).cast::<f32>(),
             false => Tile::filled(&rows, Q::ZERO),
         });
-        scales.values().iter().zip(zeros.values()).map(|(scale, &zero)| Group::new::<Q>(scale.cast(), zero)).collect()
+        scales.values().iter().copied().zip(zeros.values().iter().copied()).collect()
+    }
+
+    /// The values of a word's weights. Each is exact until it is rounded to a `T`.
+    fn weights(&self, word: Val<u32>, (scale, zero): Group<T>) -> Vec<Val<T>> {
+        if Q::BITS == 8 {
+            // Counted from −128, a byte is not negative.
+            let (word, scale) = (word ^ 0x8080_8080, scale.cast::<f32>());
+            let float = |bits: Val<u32>| ((bits & (0xff << 15)) | self.exponent).bitcast::<f32>();
+            let weight = |bits| float(bits).mul_add(scale, (-128.0 - BYTE_BASE - zero) * scale).cast();
+            return [word << 15, word << 7, word >> 1, word >> 9].map(weight).into();
+        }
+        let [one, offset, scale, nothing] =
+            [Val::nearest(1.0), (-base::<T>() - zero).cast(), scale, Val::nearest(-0.0)].map(Vector::splat);
+        let pair = |shift: u32| Vector::from_word((word >> shift & 0x000f_000f) | self.exponent);
+        [0, 4, 8, 12]
+            .into_iter()
+            .flat_map(|shift| pair(shift).pair_mul_add(one, offset).pair_mul_add(scale, nothing).0)
+            .collect()
     }
 }
 
@@ -200,10 +206,16 @@ impl<T: Half, Q: Quantum> MainLoop<T, Q> for Dequantizing<T, Q> {
             let packed = words.part([0, at / per_word], packed.shape()).load(&packed);
             let runs = packed.values().chunks(lane_words as usize).zip(&groups[(at / span) as usize]);
             let weights =
-                runs.flat_map(|(words, group)| words.iter().flat_map(|&word| group.weights::<Q>(word, self.exponents)));
-            let weights =
-                Tile::from_values(&Distribution::warp_operand([columns, SLICE], RUN), weights.map(Val::cast).collect());
-            acc.mma(&a.part([0, at], [rows, SLICE]), &weights.t());
+                runs.flat_map(|(words, &group)| words.iter().flat_map(move |&word| self.weights(word, group)));
+            let weights = Tile::from_values(&Distribution::warp_operand([columns, SLICE], RUN), weights.collect());
+            let mut a = a.part([0, at], [rows, SLICE]).load(&Distribution::warp_operand([rows, SLICE], RUN));
+            if Q::BITS == 4 {
+                a = Tile::from_values(
+                    a.distribution(),
+                    a.values().chunks(8).flat_map(|run| NIBBLES.map(|at| run[at])).collect(),
+                );
+            }
+            acc.mma(&a, &weights.t());
         }
     }
 }

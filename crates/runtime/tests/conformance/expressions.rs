@@ -271,3 +271,25 @@ pub fn chains(device: &Device) -> Outcome {
     }
     check_terms(device, &terms)
 }
+
+/// On sums that `f64` holds exactly, and on a tie that only a tiny addend breaks.
+pub fn pairs(device: &Device) -> Outcome {
+    run(device, [1, 256], || {
+        for (half, unit, tiny) in
+            [(Type::F16, 2f64.powi(-10), 2f64.powi(-24)), (Type::BF16, 2f64.powi(-7), 2f64.powi(-120))]
+        {
+            let mut rng = fastrand::Rng::with_seed(3);
+            let mut draw = || reference::encode(half, (rng.f64() - 0.5) * 2f64.powi(rng.i32(-4..4)));
+            let mut cases = Vec::from_iter((0..512).map(|_| [draw(), draw(), draw()]));
+            let exact = |case: &[u64; 3]| decode(half, case[0]) * decode(half, case[1]) + decode(half, case[2]);
+            let mut expected = Vec::from_iter(cases.iter().map(|case| reference::encode(half, exact(case))));
+            cases[0] = [1.0 + unit, 1.5, -tiny].map(|value| reference::encode(half, value));
+            expected[0] = reference::encode(half, 1.5 + unit);
+            let pair =
+                |of: &dyn Fn(usize) -> u64, thread: u32| of(2 * thread as usize) | of(2 * thread as usize + 1) << 16;
+            let [a, b, c] =
+                [0, 1, 2].map(|operand| given(Type::U32, |thread| pair(&|at| cases[at][operand], thread)).0);
+            check(half, expr(Expr::FmaPairs(half, a, b, c), Type::U32), |thread| pair(&|at| expected[at], thread));
+        }
+    })
+}

@@ -68,6 +68,7 @@ fn main() -> ExitCode {
             E(Expr::Binary(Binary::MulHigh, ..)),
             E(Expr::Fma(..)),
         ];
+        AMPERE, expressions::pairs => [E(Expr::FmaPairs(..))];
         TURING, expressions::division => [E(Expr::Binary(Binary::Div, ..)), E(Expr::Binary(Binary::Rem, ..))];
         OLD_AND_NEW, expressions::extremes => [E(Expr::Binary(Binary::Min, ..)), E(Expr::Binary(Binary::Max, ..))];
         TURING, expressions::logic => [
