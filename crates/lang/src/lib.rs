@@ -45,7 +45,8 @@ pub use random::Philox;
 pub use report::{Printable, require};
 pub use schedule::{Peers, Schedule, Tiling};
 pub use sync::{
-    Mbarrier, NamedBarriers, elect_one, fence, fence_async_proxy, fence_block, sync_block, sync_cluster, sync_warp,
+    Mbarrier, NamedBarriers, await_cluster_start, elect_one, fence, fence_async_proxy, fence_block, sync_block,
+    sync_cluster, sync_warp,
 };
 pub use texture::{SurfaceInOut, TextureIn};
 pub use tile::{

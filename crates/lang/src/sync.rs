@@ -24,6 +24,15 @@ pub fn sync_cluster() {
     if grid::config().cluster > 1 { trace::push(Op::ClusterBarrier { relaxed: false }) } else { sync_block() }
 }
 
+/// Waits until all blocks of the cluster have started, as they must have before their shared memory is touched. It orders
+/// no access, so loads that are on their way are not waited for.
+#[track_caller]
+pub fn await_cluster_start() {
+    if grid::config().cluster > 1 {
+        trace::push(Op::ClusterBarrier { relaxed: true });
+    }
+}
+
 /// Orders the thread's memory accesses as the whole device sees them: CUDA's `__threadfence`.
 #[track_caller]
 pub fn fence() {

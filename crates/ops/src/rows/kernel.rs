@@ -2,8 +2,8 @@
 
 use warploom_runtime::Binder;
 use warploom_runtime::lang::{
-    self, MAX_EXTENT, Parameter, Target, Val, block_index, ir, overlap_launch, set_block, set_blocks_per_sm,
-    set_cluster, set_grid, sync_cluster, thread_index,
+    self, MAX_EXTENT, Parameter, Target, Val, await_cluster_start, block_index, ir, overlap_launch, set_block,
+    set_blocks_per_sm, set_cluster, set_grid, thread_index,
 };
 
 use super::geometry::{Class, Geometry, Step};
@@ -130,10 +130,6 @@ pub(super) fn trace(
         }
         let frame = Frame { geometry, inputs, extents, slots, width, length, part, thread, side };
 
-        if cluster > 1 {
-            // A block's shared memory can be written only once it has started.
-            sync_cluster();
-        }
         // SAFETY: no thread has touched global memory yet.
         unsafe { overlap_launch() };
         let first = group.min(groups) * per_block + side * chunk[0];
@@ -142,6 +138,7 @@ pub(super) fn trace(
             .map(|repeat| first + repeat * rows * chunk[0])
             .map(|row| Row::new(&frame, row, row.lt(total)))
             .collect();
+        await_cluster_start();
         own.iter().for_each(body);
         own.iter().for_each(Row::flush);
     });

@@ -12,7 +12,7 @@ const VECTORS: usize = 4;
 /// The bytes of registers that a thread may fill with inputs, counted as widened.
 const HELD_BYTES: usize = 256;
 /// In a transposition: the elements that a thread moves at least, and the bytes of a line that a block writes.
-const TILE_ELEMENTS: usize = 16;
+const TILE_ELEMENTS: usize = 8;
 const TILE_BYTES: usize = 256;
 const MAX_CLUSTER: usize = 8;
 
@@ -64,7 +64,7 @@ impl Outline {
 
         let lead_bytes = problem.slots[problem.lead].as_ref().map_or(4, |lead| lead.ty.bytes() as usize);
         let threads = match (is_tiled, across_rows) {
-            (true, _) => [1, TILE_BYTES / (chunk[1] * lead_bytes).clamp(4, 16)],
+            (true, _) => [1, TILE_BYTES / (chunk[1] * lead_bytes).clamp(2, 16)],
             (_, true) => [
                 1,
                 BLOCK / (128 / lead_bytes).clamp(32, 64).min(problem.shape[problem.row_axes - 1].next_power_of_two()),
@@ -110,13 +110,23 @@ impl Outline {
         if matches!(self.mode, Mode::Passes(_)) && !self.geometry.across_rows && vectors > threads * most {
             let blocks = vectors.div_ceil(threads * most).next_power_of_two();
             cluster = blocks.min(max_cluster);
-            // Blocks of twice the size may still hold it. If not, the cluster streams it.
-            threads *= if blocks == 2 * max_cluster { 2 } else { 1 };
+            // Blocks of twice the size may still hold it, but then an SM has only one. That beats streaming it from L2 only
+            // where a pass has much to compute again.
+            threads *= if blocks == 2 * max_cluster && (max_cluster == 1 || self.mode == Mode::Passes(Pressure::Low)) {
+                2
+            } else {
+                1
+            };
         }
         // The blocks of a cluster wait for each other, which a third block hides if there is room for one.
         let blocks = match self.mode {
             _ if threads > BLOCK => 1,
             Mode::Passes(Pressure::Low) if cluster > 1 => 3,
+            Mode::Passes(Pressure::Usual)
+                if cluster > 1 && vectors > threads * cluster * most && !self.geometry.peels =>
+            {
+                3
+            }
             _ => 2,
         };
         RowConfig {
@@ -144,7 +154,9 @@ impl Outline {
                     Mode::Passes(_) => Vec::new(),
                     _ => [1, 2, 4, 8].map(|twice| (twice * self.usual / 2).clamp(1, whole)).into(),
                 };
-                let sizes = [512, 768, 1024].map(|resident| (resident / threads.max(BLOCK as u32)).max(1));
+                // Only a kernel that holds a line is short of registers.
+                let others = if matches!(self.mode, Mode::Passes(_)) { [768, 1024] } else { [512; 2] };
+                let sizes = [512, others[0], others[1]].map(|resident| (resident / threads.max(BLOCK as u32)).max(1));
                 let with =
                     |chunks: usize| sizes.map(|blocks| RowConfig { threads, chunks: chunks as u32, cluster, blocks });
                 candidates.extend(chunks.into_iter().flat_map(with));
