@@ -10,6 +10,7 @@ mod main_loop;
 mod model;
 mod parts;
 mod portable;
+mod rates;
 mod space;
 mod stages;
 mod tiles;

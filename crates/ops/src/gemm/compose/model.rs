@@ -1,41 +1,12 @@
-//! How long a configuration takes. The model counts one multiprocessor's cycles, at rates fitted on an H100.
+//! How long a configuration takes. The model counts one multiprocessor's cycles, at the [rates](super::rates) of an H100.
 
 use warploom_runtime::lang::ir::Type;
 use warploom_runtime::lang::{Element, Factor, Order, Target};
 use warploom_runtime::{Device, Result};
 
+use super::rates::*;
 use crate::gemm::epilogue::{Cost, Fusion};
 use crate::gemm::{Config, Input, Tier};
-
-/// The bytes of A that a multiprocessor's tensor cores multiply by one column in a cycle, by `wgmma`.
-const WGMMA_RATE: f64 = 4096.0;
-/// Likewise by `mma.sync`.
-const MMA_RATE: f64 = 2304.0;
-/// Its multiply-adds of `f32` or `f64` in a cycle.
-const WIDE_RATE: f64 = 110.0;
-/// The bytes that it reads from shared memory in a cycle, and the threads that it gives an instruction to.
-const LANE_RATE: f64 = 128.0;
-/// The cycles that 128 bytes take to reach its shared memory, and those that it takes more if it asks for them itself.
-const RECEIVE: f64 = 1.6;
-const REQUEST: f64 = 0.8;
-/// How much more a row costs if it lies in two cache lines.
-const STRADDLE: f64 = 0.7;
-/// The cycles that the power of one request to L2 costs it.
-const FETCH: f64 = 0.32;
-/// The elements that reach its shared memory in a cycle if each is loaded by itself.
-const DIRECT_RATE: f64 = 10.0;
-/// The bytes of fragments that it reads from global memory in a cycle.
-const FRAGMENT_RATE: f64 = 32.0;
-/// Its share of the bytes that the GPU's memory moves in a cycle.
-const MEMORY_RATE: f64 = 13.0;
-/// The cycles until a load arrives.
-const LATENCY: f64 = 1200.0;
-/// The cycles that a step's barriers take.
-const STEP: f64 = 100.0;
-/// The cycles that a kernel takes to do nothing.
-const LAUNCH: f64 = 2200.0;
-/// Those that it takes more if its blocks cannot start beside those of the kernel before.
-const GAP: f64 = 1500.0;
 
 /// What a product multiplies, and how.
 #[derive(Clone, Copy, Debug)]
@@ -174,62 +145,103 @@ impl Model {
             _ => (MMA_RATE / size, rows * across * size + columns * down * b_size),
         };
         let conversion = columns * down * arithmetic.b_instructions.unwrap_or(0.0);
-        f64::max(rows * columns / rate + conversion / LANE_RATE, read / LANE_RATE)
+        f64::max(rows * columns / rate + conversion / LANE_RATE, read / SHARED_RATE)
+    }
+
+    /// The bytes that A has for each place along K in a row, and B in a column.
+    fn operand_bytes(&self) -> [f64; 2] {
+        [self.arithmetic.factor.bits(), self.arithmetic.b_bits].map(|bits| f64::from(bits) / 8.0)
+    }
+
+    /// The cycles of one step, for so many tiles to each multiprocessor, of which some are there `together`.
+    fn step(&self, config: &Config, size: Size, load: f64, together: f64) -> f64 {
+        let (depth, peers) = (f64::from(config.tile[2]), cluster(config));
+        let (mut received, mut requests, mut outside, mut copies) = (0.0, 0.0, 0.0, 0.0);
+        for (operand, bytes) in self.operand_bytes().into_iter().enumerate() {
+            let (extent, side) = (size.mnk[operand] as f64, f64::from(config.tile[operand]));
+            let is_along_k = self.arithmetic.orders[operand] == [Order::RowMajor, Order::ColumnMajor][operand];
+            let pitch = ((size.mnk[if is_along_k { 2 } else { operand }] as f64 * bytes) as usize).next_multiple_of(16);
+            let (lines, straddling) =
+                (depth * bytes / 128.0, 1.0 - f64::from(1 << pitch.trailing_zeros().min(7)) / 128.0);
+            received += side * lines * (1.0 + STRADDLE * straddling);
+            requests += side.min(extent) * lines * (1.0 + STRADDLE * straddling) / f64::from(peers[1 - operand]);
+            outside += (side - extent).max(0.0) * lines;
+            copies += side.min(extent);
+        }
+        let cold = ((size.mnk[0] + size.mnk[1]) as f64 * size.batches as f64 / (tiles(config, size) * copies.max(1.0)))
+            .min(1.0);
+        let (loaded, wait) = match config.direct {
+            true => (depth * f64::from(config.tile[0] + config.tile[1]) / DIRECT_RATE, DIRECT_LATENCY),
+            false => (
+                received * RECEIVE + requests * REQUEST + outside * OUTSIDE,
+                (LATENCY + cold * COLD_LATENCY) / f64::from(config.stages - 1),
+            ),
+        };
+        let product = depth * self.product(config);
+        product.max(loaded).max(wait.max(STEP + product / 2.0) / together) + requests * FETCH * load.min(1.0)
+    }
+
+    /// The cycles that a multiprocessor is busy for, with so many tiles, and room for so many blocks.
+    fn busy(&self, config: &Config, size: Size, load: f64, resident: f64) -> f64 {
+        let waves = if load > 1.0 { LENT * load + (1.0 - LENT) * load.ceil() } else { 1.0 };
+        let (together, steps) = (
+            waves.min(resident),
+            size.mnk[2].div_ceil(config.tile[2] as usize).div_ceil(config.splits as usize).max(1),
+        );
+        let products = steps as f64 * self.step(config, size, load, together);
+
+        let (Cost { operations, bytes }, columns) =
+            (if config.splits > 1 { Cost::default() } else { self.epilogue }, config.tile[1] / self.gates);
+        let store = match config.tier {
+            _ if !self.aligned && config.splits == 1 => UNALIGNED_STORE,
+            Tier::Hopper { .. } => STORE + NARROW_STORE * f64::from((64 >> columns.trailing_zeros().min(6)) - 1),
+            _ => REGISTER_STORE,
+        };
+        let elements = f64::from(config.tile[0] * columns);
+        let finish = elements * (store + 1.5 * operations) / LANE_RATE;
+        match config.specialized() {
+            // One team finishes while the other multiplies, and what it reads holds the other up.
+            Some((consumers, _)) if consumers.teams > 1 => {
+                let (products, finish) = (products + elements * bytes / FRAGMENT_RATE / 4.0, TEAM * finish);
+                waves * f64::max(products, (products + finish) / 2.0) + finish
+            }
+            specialized => {
+                let crowding = if specialized.is_some() && resident > 1.0 && load > 0.5 { 1.0 + CROWDED } else { 1.0 };
+                waves * (products + finish + elements * bytes / FRAGMENT_RATE + TILE / together) * crowding
+            }
+        }
     }
 
     /// The cycles that a configuration takes.
     pub fn cycles(&self, config: &Config, size: Size) -> f64 {
-        let ([m, n, k], [rows, columns, depth]) = (size.mnk.map(|size| size as f64), config.tile.map(f64::from));
-        let (a_size, b_size) = (f64::from(self.arithmetic.factor.bytes()), f64::from(self.arithmetic.b_bits) / 8.0);
-        let (all, splits, batches) = (f64::from(self.sm_count), f64::from(config.splits), size.batches as f64);
-        let peers = config.specialized().map_or([1; 2], |(_, cluster)| cluster).map(f64::from);
+        let ([m, n, k], [a_bytes, b_bytes]) = (size.mnk.map(|size| size as f64), self.operand_bytes());
+        let (sms, splits, batches) = (f64::from(self.sm_count), f64::from(config.splits), size.batches as f64);
         // Clusters of four do not fit all of a GPU.
-        let sms = if peers[0] * peers[1] > 2.0 { all * 10.0 / 11.0 } else { all };
-        let (load, resident) = (tiles(config, size) * splits / sms, f64::from(self.resident(config)));
-        // A full GPU runs at its power limit, so the multiprocessors that sit out a last wave lend the others some speed.
-        let waves = if load > 1.0 { (load + 3.0 * load.ceil()) / 4.0 } else { 1.0 };
-        let together = waves.min(resident);
+        let (blocks, resident) = (cluster(config).iter().product::<u32>(), f64::from(self.resident(config)));
+        let load = tiles(config, size) * splits / if blocks > 2 { sms * 10.0 / 11.0 } else { sms };
+        let busy = self.busy(config, size, load, resident);
 
-        let lines = |operand: usize, extent: f64, bytes: f64| {
-            let is_along_k = self.arithmetic.orders[operand] == [Order::RowMajor, Order::ColumnMajor][operand];
-            let pitch = ((size.mnk[if is_along_k { 2 } else { operand }] as f64 * bytes) as usize).next_multiple_of(16);
-            let straddling = 1.0 - f64::from(1 << pitch.trailing_zeros().min(7)) / 128.0;
-            extent * depth * bytes / 128.0 * (1.0 + STRADDLE * straddling)
-        };
-        let [of_a, of_b] = [lines(0, rows, a_size), lines(1, columns, b_size)];
-        let requests = of_a * (m / rows).min(1.0) / peers[1] + of_b * (n / columns).min(1.0) / peers[0];
-        let (loaded, wait) = match config.direct {
-            true => (depth * (rows + columns) / DIRECT_RATE, LATENCY),
-            false => ((of_a + of_b) * RECEIVE + requests * REQUEST, LATENCY / f64::from(config.stages - 1)),
-        };
-        let product = depth * self.product(config);
-        let step = product.max(loaded).max(wait.max(STEP + product / 2.0) / together) + requests * FETCH;
-        let products = ((k / depth).ceil() / splits).ceil().max(1.0) * step;
-
-        let Cost { operations, bytes } = if config.splits > 1 { Cost::default() } else { self.epilogue };
-        let (elements, stores) = (rows * columns / f64::from(self.gates), if self.aligned { 3.0 } else { 12.0 });
-        let finish = elements * (stores + 1.5 * operations) / LANE_RATE;
-        let busy = if config.specialized().is_some_and(|(consumers, _)| consumers.teams > 1) {
-            // One team finishes while the other multiplies, with half the threads, and what it reads holds the other up.
-            let (products, finish) = (products + elements * bytes / FRAGMENT_RATE, 1.5 * finish);
-            waves * f64::max(products, (products + finish) / 2.0) + finish
-        } else {
-            waves * (products + finish + 2.0 * STEP / together)
-        };
-
-        let outputs = m * n / f64::from(self.gates) * (f64::from(self.out_bytes) + self.epilogue.bytes);
-        let memory = batches * (k * (m * a_size + n * b_size) + outputs) / (MEMORY_RATE * all);
-        let extra = |bytes: f64| if bytes > 0.0 { LAUNCH + LATENCY + bytes / (MEMORY_RATE * all) } else { 0.0 };
-        let parts = if config.splits > 1 { batches * splits * m * n * self.sum_bytes() as f64 } else { 0.0 };
-        let copies = if config.direct { 0.0 } else { 2.0 * size.unaligned_bytes as f64 };
-        let gap = if 2.0 * load <= resident { 0.0 } else { GAP };
-        let start = LAUNCH + LATENCY + gap + if peers == [1.0; 2] { 0.0 } else { 4.0 * STEP };
-        start + busy.max(memory) + 0.1 * busy.min(memory) + extra(parts) + extra(copies)
+        let read = k * (m * a_bytes + n * b_bytes) * (1.0 + SHORT_RUNS * 128.0 / (f64::from(config.tile[2]) * b_bytes));
+        let written = m * n / f64::from(self.gates) * (f64::from(self.out_bytes) + self.epilogue.bytes);
+        let memory =
+            batches * (read + written) / (MEMORY_RATE * sms) * (1.0 + FEW_READERS * (1.0 - load / load.ceil()));
+        let extras = [
+            (2.0 * load > resident, GAP),
+            (blocks > 1, CLUSTER),
+            (config.splits > 1, PARTS + batches * splits * m * n * self.sum_bytes() as f64 / (PARTS_RATE * sms)),
+            (!config.direct && size.unaligned_bytes > 0, PACK + 2.0 * size.unaligned_bytes as f64 / (PACK_RATE * sms)),
+        ];
+        let extra: f64 = extras.into_iter().filter(|extra| extra.0).map(|extra| extra.1).sum();
+        LAUNCH + busy.max(memory) + EXPOSED * busy.min(memory) + extra
     }
 }
 
+fn cluster(config: &Config) -> [u32; 2] {
+    config.specialized().map_or([1; 2], |(_, cluster)| cluster)
+}
+
 fn tiles(config: &Config, size: Size) -> f64 {
-    let cluster = config.specialized().map_or([1; 2], |(_, cluster)| cluster);
+    let cluster = cluster(config);
     let along = |dim: usize| size.mnk[dim].div_ceil(config.tile[dim] as usize).next_multiple_of(cluster[dim] as usize);
     (size.batches as f64 * along(0) as f64 * along(1) as f64).max(1.0)
 }

@@ -130,6 +130,11 @@ impl Model {
                     if rows * columns >= 64 * 64 { &[[1, 1], [2, 1], [1, 2], [2, 2]] } else { &[[1, 1]] };
                 let tier = |&cluster| Tier::Hopper { consumers: Consumers { warpgroups, teams }, cluster };
                 tiles.extend(clusters.iter().map(|cluster| ([rows, columns, line], tier(cluster))));
+                // Longer runs of each row suit memory better, and a small tile has room for them.
+                tiles.extend(
+                    (rows * columns <= 64 * 128 && !self.arithmetic.has_short_sums())
+                        .then(|| ([rows, columns, 2 * line], tier(&[1, 1]))),
+                );
             }
         }
         let mut add = |tile: [u32; 2], depth, warps| {
