@@ -11,8 +11,8 @@ pub(super) const MAX_SPLITS: u32 = 256;
 
 /// How a kernel is cut. Any one is right, or is refused with the reason.
 ///
-/// It prints as, and parses from, `128x128,stages=2,band=16,warpgroups=2,buffers=2,cluster=1` for Hopper, or
-/// `16x64,stages=3,band=16,warps=1x4,splits=8` for the portable tier.
+/// It prints as, and parses from, `128x128,stages=2,band=3,warpgroups=2,buffers=2` for Hopper, or
+/// `16x64,stages=3,band=3,warps=1x4,splits=8` for the portable tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
     /// The queries that a block holds, and the keys that it takes at each step. For the gradients of the keys and
@@ -20,7 +20,7 @@ pub struct Config {
     pub tile: [u32; 2],
     /// The stages of the pipeline.
     pub stages: u32,
-    /// Under a causal mask, heads are taken in bands whose longest tiles go first. A band reads so many MiB.
+    /// Where tiles differ in cost, heads are taken in bands that are sorted by it. A band lasts so many waves of blocks.
     pub band: u32,
     /// The instructions, and what goes with them.
     pub tier: Tier,
@@ -42,8 +42,6 @@ pub enum Tier {
         warpgroups: u32,
         /// The buffers for the rows that a block holds. With two, the next tile's arrive during this one.
         buffers: u32,
-        /// The blocks that share their loads: 1, or in the forward pass 2.
-        cluster: u32,
     },
 }
 
@@ -63,10 +61,6 @@ impl Config {
 
     pub(super) fn splits(&self) -> u32 {
         if let Tier::Portable { splits, .. } = self.tier { splits } else { 1 }
-    }
-
-    pub(super) fn cluster(&self) -> u32 {
-        if let Tier::Hopper { cluster, .. } = self.tier { cluster } else { 1 }
     }
 
     /// The same with so many splits, if its tier has them.
@@ -108,10 +102,10 @@ impl Config {
                 ensure!(is_sane, "attention", "{self}: a block has 1 to 8 warps, and splits are 1 to {MAX_SPLITS}");
                 16
             }
-            Tier::Hopper { warpgroups, buffers, cluster } => {
+            Tier::Hopper { warpgroups, buffers } => {
                 ensure!(target.has(Feature::Wgmma), "attention", "{self} needs sm_90a, and the target is {target}");
-                let is_sane = (1..=4).contains(&warpgroups) && (1..=2).contains(&buffers) && (1..=2).contains(&cluster);
-                ensure!(is_sane, "attention", "{self}: warpgroups are 1 to 4, and buffers and a cluster 1 or 2");
+                let is_sane = (1..=4).contains(&warpgroups) && (1..=2).contains(&buffers);
+                ensure!(is_sane, "attention", "{self}: warpgroups are 1 to 4, and buffers 1 or 2");
                 64
             }
         };
@@ -150,8 +144,8 @@ impl fmt::Display for Config {
         write!(f, "{rows}x{columns},stages={stages},band={band},")?;
         match tier {
             Tier::Portable { warps: [down, across], splits } => write!(f, "warps={down}x{across},splits={splits}"),
-            Tier::Hopper { warpgroups, buffers, cluster } => {
-                write!(f, "warpgroups={warpgroups},buffers={buffers},cluster={cluster}")
+            Tier::Hopper { warpgroups, buffers } => {
+                write!(f, "warpgroups={warpgroups},buffers={buffers}")
             }
         }
     }
@@ -163,12 +157,17 @@ impl FromStr for Config {
     fn from_str(text: &str) -> Result<Self> {
         let digits = text.split(|c: char| !c.is_ascii_digit()).filter(|digits| !digits.is_empty());
         let numbers: Vec<u32> = digits.map_while(|digits| digits.parse().ok()).collect();
-        let configs = <[u32; 7]>::try_from(numbers).map(|[rows, columns, stages, band, a, b, c]| {
-            [Tier::Portable { warps: [a, b], splits: c }, Tier::Hopper { warpgroups: a, buffers: b, cluster: c }]
-                .map(|tier| Self { tile: [rows, columns], stages, band, tier })
+        let config = numbers.split_first_chunk().and_then(|(&[rows, columns, stages, band], rest)| {
+            let tier = match *rest {
+                [down, across, splits] => Tier::Portable { warps: [down, across], splits },
+                [warpgroups, buffers] => Tier::Hopper { warpgroups, buffers },
+                _ => return None,
+            };
+            Some(Self { tile: [rows, columns], stages, band, tier })
         });
-        let forms = "`128x128,stages=2,band=16,warpgroups=2,buffers=2,cluster=1` or `16x64,stages=3,band=16,warps=1x4,splits=8`";
-        (configs.into_iter().flatten().find(|config| config.to_string() == text))
+        let forms = "`128x128,stages=2,band=3,warpgroups=2,buffers=2` or `16x64,stages=3,band=3,warps=1x4,splits=8`";
+        config
+            .filter(|config| config.to_string() == text)
             .ok_or_else(|| Error::invalid("attention", format!("`{text}` is not a configuration like {forms}")))
     }
 }

@@ -9,8 +9,8 @@ use super::kernels::{LINE, Wanted, box_rows, multiplied, stored};
 use super::problem::Layer;
 use super::{BackwardConfig, Config, Sizes, Tier};
 
-/// The MiB of a band of heads: a third of an H100's L2 cache.
-const BAND: u32 = 16;
+/// The fewest waves of a band with which the blocks' loads come out even.
+const BAND: u32 = 3;
 /// What barriers and alignment take of a block's shared memory, and the driver of each block's.
 const OVERHEAD: u32 = 1024;
 /// The most blocks for each multiprocessor that splits make.
@@ -34,7 +34,7 @@ pub(super) struct Model<'a> {
 }
 
 fn hopper(tile: [u32; 2], warpgroups: u32, stages: u32, buffers: u32) -> Config {
-    Config { tile, stages, band: BAND, tier: Tier::Hopper { warpgroups, buffers, cluster: 1 } }
+    Config { tile, stages, band: BAND, tier: Tier::Hopper { warpgroups, buffers } }
 }
 
 fn portable(tile: [u32; 2], warps: [u32; 2], stages: u32) -> Config {
@@ -64,7 +64,8 @@ impl Model<'_> {
     fn columns(&self, pass: Pass, config: Config) -> u32 {
         let ([depth, width], [_, step]) = (self.layer.sizes.map(multiplied), config.accumulator());
         match pass {
-            Pass::Forward => width + step + step / 2,
+            // Only on Hopper do one step's weights last into the next.
+            Pass::Forward => width + step + if config.is_hopper() { step / 2 } else { 0 },
             Pass::Queries => depth + 2 * step,
             Pass::Keys { adds_queries } => {
                 let sums = if self.launches(config, false).len() == 1 { depth + width } else { depth.max(width) };
@@ -99,10 +100,7 @@ impl Model<'_> {
             "attention",
             "{config} takes no 8-bit cache, no empty tensor, and only pages of 8 tokens and heads of 16 bytes, or multiples"
         );
-        let shares_pages =
-            self.form.page.is_none_or(|page| box_rows(page, config.tile[1]).is_multiple_of(8 * config.cluster()));
-        ensure!(!config.is_hopper() || shares_pages, "attention", "{config}: a cluster cannot share so small a page");
-        let is_plain = config.teams()[1] * config.splits() * config.cluster() == 1;
+        let is_plain = config.teams()[1] * config.splits() == 1;
         ensure!(
             pass == Pass::Forward || is_plain,
             "attention",
@@ -145,11 +143,16 @@ impl Model<'_> {
         configs.iter().find(|&&config| self.is_roomy(pass, config)).or(configs.last()).copied()
     }
 
-    /// Hopper's configurations for so many warpgroups, the best first.
-    fn hoppers(warpgroups: u32, steps: &[u32]) -> impl Iterator<Item = Config> {
-        steps
-            .iter()
-            .flat_map(move |&step| [2, 1].map(|buffers| hopper([64 * warpgroups, step], warpgroups, 2, buffers)))
+    /// Hopper's configurations for so many warpgroups, the best first. Each leaves its results room to be staged if it can.
+    fn hoppers(&self, pass: Pass, warpgroups: u32, steps: &[u32]) -> Vec<Config> {
+        let depths = |step: u32| {
+            [(4, 2), (3, 2), (2, 2), (2, 1)]
+                .map(|(stages, buffers)| hopper([64 * warpgroups, step], warpgroups, stages, buffers))
+        };
+        let is_staged =
+            |config: &Config| self.shared_bytes(pass, *config) + warpgroups * 8192 <= self.target.shared_bytes();
+        let (staged, others): (Vec<_>, Vec<_>) = steps.iter().flat_map(|&step| depths(step)).partition(is_staged);
+        [staged, others].concat()
     }
 
     /// The portable ones whose warps all go down the tile, the best first.
@@ -163,17 +166,24 @@ impl Model<'_> {
     /// The few among which the forward pass chooses, with no splits yet.
     pub(super) fn forward_set(&self) -> Vec<Config> {
         let first = |configs: Vec<Config>| self.first(Pass::Forward, configs);
+        // As many stages as let two blocks share a multiprocessor, which then has no room for a third.
         let narrow = |down: u32| {
-            let shapes = [(64, 3), (64, 2), (32, 2)].into_iter();
-            first(
-                shapes
-                    .map(|(step, stages)| portable([16 * down, step], [down, (4 / down).min(step / 16)], stages))
-                    .collect(),
-            )
+            let new = |step: u32, stages| portable([16 * down, step], [down, (4 / down).min(step / 16)], stages);
+            let paired = (2..=8).rev().map(|stages| new(64, stages)).filter(|&config| self.blocks_per_sm(config) > 1);
+            first(paired.chain([new(64, 3), new(64, 2), new(32, 2)]).collect())
         };
-        let wide = first(Self::hoppers(2, &[128, 80, 64, 32]).collect());
+        let wide = first(self.hoppers(Pass::Forward, 2, &[128, 80, 64, 32]));
+        // Narrow heads have more softmax than products, which more warps hide better.
+        let roomy = |config: &Config| self.is_roomy(Pass::Forward, *config);
+        let crowded = self.hoppers(Pass::Forward, 4, &[64]).into_iter().find(roomy);
+        let tall = Some(portable([128, 64], [4, 1], 2)).filter(|config| self.form.aligned_inputs && roomy(config));
         let decoding = [1, 2].map(|down| narrow(down).filter(|_| self.form.aligned_inputs));
-        [wide, first(self.portables().collect())].into_iter().chain(decoding).flatten().collect()
+        [wide, crowded, tall, first(self.portables().collect())].into_iter().chain(decoding).flatten().collect()
+    }
+
+    fn blocks_per_sm(&self, config: Config) -> u32 {
+        let fitting = (self.target.shared_bytes() + OVERHEAD) / self.shared_bytes(Pass::Forward, config);
+        if config.is_hopper() { 1 } else { fitting.clamp(1, BLOCKS_PER_SM) }
     }
 
     /// The most rows of partial results that the model's splits can give.
@@ -201,15 +211,25 @@ impl Model<'_> {
         let size = f64::from(layer.sizes.map(multiplied).iter().sum::<u32>());
 
         // Splits fill the device once, while each keeps a few steps. Any more would not shorten the longest.
-        let fitting = (self.target.shared_bytes() + OVERHEAD) / self.shared_bytes(Pass::Forward, config);
-        let blocks = sms * f64::from(if config.is_hopper() { 1 } else { fitting.clamp(1, BLOCKS_PER_SM) });
+        let blocks = sms * f64::from(self.blocks_per_sm(config));
         let most = if config.is_hopper() { 1.0 } else { f64::from(MAX_SPLITS) };
         let splits = (blocks / tiles.max(1.0)).min(steps / 4.0).floor().clamp(1.0, most);
         let splits = (steps / (steps / splits).ceil()).ceil();
 
         // A multiprocessor's operations in a cycle, and the bytes that it can take from the L2 cache.
-        let (operations, bytes) = (if config.is_hopper() { 3600.0 } else { 1400.0 }, 32.0);
-        let each = (2.0 * rows * step * size / operations).hypot(2.0 * step * size / bytes);
+        let operations = match (config.is_hopper(), config.accumulator()[0]) {
+            (true, _) => 3600.0,
+            (false, 16) => 1400.0,
+            (false, _) => 1650.0,
+        };
+        let each = (2.0 * rows * step * size / operations).hypot(2.0 * step * size / 48.0);
+        // One thread looks up each page for TMA.
+        let pages = self
+            .form
+            .page
+            .filter(|_| config.is_hopper())
+            .map_or(0, |page| config.tile[1] / box_rows(page, config.tile[1]));
+        let each = each.max(900.0 * f64::from(pages));
         let merge = if splits > 1.0 { 4000.0 } else { 0.0 };
         (config.split(splits as u32), (tiles * splits / sms).ceil() * ((steps / splits).ceil() + 1.0) * each + merge)
     }
@@ -221,11 +241,15 @@ impl Model<'_> {
 
     pub(super) fn backward(&self, in_any_order: bool) -> BackwardConfig {
         let first = |pass| {
-            let wide = self.first(pass, Self::hoppers(2, &[128, 64, 32]));
+            let wide = self.first(pass, self.hoppers(pass, 2, &[128, 64, 32]));
             wide.or(self.first(pass, self.portables())).unwrap_or(portable([16, 16], [1, 1], 2))
         };
         let adding = Pass::Keys { adds_queries: true };
-        match Self::hoppers(2, &[128, 64]).find(|&config| in_any_order && self.is_roomy(adding, config)) {
+        match self
+            .hoppers(adding, 2, &[128, 64])
+            .into_iter()
+            .find(|&config| in_any_order && self.is_roomy(adding, config))
+        {
             Some(keys) => BackwardConfig { keys, queries: None },
             None => {
                 BackwardConfig { keys: first(Pass::Keys { adds_queries: false }), queries: Some(first(Pass::Queries)) }
@@ -237,7 +261,7 @@ impl Model<'_> {
     fn trials(&self, pass: Pass) -> Vec<Config> {
         let mut all = Vec::new();
         for stages in [2, 3] {
-            for (warpgroups, buffers) in [(2, 1), (2, 2), (3, 1), (3, 2)] {
+            for (warpgroups, buffers) in [(2, 1), (2, 2), (3, 1), (3, 2), (4, 2)] {
                 all.extend(
                     [32, 64, 80, 96, 128, 176].map(|step| hopper([64 * warpgroups, step], warpgroups, stages, buffers)),
                 );
@@ -269,13 +293,7 @@ impl Model<'_> {
             });
             shapes.filter(|&config| self.is_roomy(Pass::Forward, config)).flat_map(splits).collect()
         } else {
-            let paired = |config: Config| match config.tier {
-                Tier::Hopper { warpgroups, buffers, .. } => {
-                    Config { tier: Tier::Hopper { warpgroups, buffers, cluster: 2 }, ..config }
-                }
-                Tier::Portable { .. } => config,
-            };
-            self.trials(Pass::Forward).into_iter().flat_map(|config| [config, paired(config)]).collect()
+            self.trials(Pass::Forward)
         };
         distinct(default, others)
     }

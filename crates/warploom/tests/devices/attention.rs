@@ -42,7 +42,7 @@ pub fn add(suite: &mut Suite) {
 pub fn prefill(device: &Device, case: Case) -> Case {
     let step = if case.sizes[0] + case.sizes[1] > 256 { 32 } else { 64 };
     let config = match device.target() {
-        Target::SM_90A => format!("128x{step},stages=2,band=1,warpgroups=2,buffers={},cluster=1", step / 32),
+        Target::SM_90A => format!("128x{step},stages=2,band=1,warpgroups=2,buffers={}", step / 32),
         _ => format!("64x{step},stages=2,band=1,warps=4x1,splits=1"),
     };
     Case { config: Some(config.parse().unwrap()), ..case }
@@ -222,8 +222,8 @@ fn every_configuration_is_right_or_refused(device: &Device) -> Outcome {
     for (heads, text, refusal) in [
         (1, "32x48,stages=3,band=0,warps=1x3,splits=2", None),
         (2, "128x16,stages=4,band=1,warps=4x1,splits=3", None),
-        (1, "64x80,stages=3,band=0,warpgroups=1,buffers=1,cluster=2", (!is_hopper).then_some("needs sm_90a")),
-        (2, "192x32,stages=2,band=1,warpgroups=3,buffers=2,cluster=2", (!is_hopper).then_some("needs sm_90a")),
+        (1, "64x80,stages=3,band=0,warpgroups=1,buffers=1", (!is_hopper).then_some("needs sm_90a")),
+        (2, "192x32,stages=2,band=1,warpgroups=3,buffers=2", (!is_hopper).then_some("needs sm_90a")),
         (1, "24x64,stages=2,band=1,warps=1x4,splits=1", Some("must be a multiple of [16, 64]")),
         (1, "16x64,stages=1,band=1,warps=1x4,splits=1", Some("stages 2 to 8")),
         (1, "16x64,stages=2,band=1,warps=1x4,splits=0", Some("splits are 1 to 256")),
@@ -340,7 +340,7 @@ fn mistakes_are_named(device: &Device) -> Outcome {
     }
     refused(plan.run(stream, Batch::new(&x, &wide, &wide), (), &mut out), "e4m3 or e5m2, not f32");
     refused(plan.run(stream, plain, (), out.view_mut().slice(1, 1..)?), "the shape of the output");
-    let adding = "128x128,stages=2,band=1,warpgroups=2,buffers=1,cluster=1".parse()?;
+    let adding = "128x128,stages=2,band=1,warpgroups=2,buffers=1".parse()?;
     refused(new(2, 8).backward(device)?.with_config(adding).config(&plain).map(drop), "which was not allowed");
     Ok(())
 }

@@ -72,7 +72,7 @@ impl Feed {
             Tier::Hopper { warpgroups, buffers, .. } => {
                 let pipeline = Pipeline::specialized(config.stages, Consumers { warpgroups, teams: 1 });
                 // The producer gives up all that it can only where the sums need it.
-                if warpgroups == 2 && config.registers_for(columns) > 176 && config.cluster() == 1 {
+                if warpgroups == 2 && config.registers_for(columns) > 176 {
                     pipeline.set_producer_registers(24);
                 }
                 (pipeline, buffers)

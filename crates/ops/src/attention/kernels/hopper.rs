@@ -6,8 +6,8 @@
 use std::f32::consts::LN_2;
 
 use warploom_runtime::lang::{
-    Dim, Eviction, Filling, Float, Half, Out, PackedVar, Parameter, Peers, Ring, Tile, Val, Var, Vars, kernel,
-    mma_wait, overlap_launch,
+    Dim, Distribution, Eviction, Filling, Float, Half, MmaOperand, Out, PackedVar, Parameter, Ring, Tile, Val, Var,
+    Vars, kernel, mma_wait, overlap_launch,
 };
 
 use super::feed::{Feed, Tokens};
@@ -37,7 +37,10 @@ pub(in crate::attention) fn attention_hopper<T: Half, C: Float, I>(
     let (batch, out) = (batch.declared(layer, form), declared(out, [layer.heads, value_size], form.aligned_outputs));
     let sequences = batch.sequences(form);
 
-    let feed = Feed::new(config, columns + 3 * tile_keys / 2, true);
+    // The queries stay in registers if those have room, and their buffer is then free for the next ones.
+    let (busy, more) = (columns + 3 * tile_keys / 2, multiplied(key_size) / 2);
+    let in_registers = config.registers_for(busy + more) + 48 <= config.registers() && !layer.is_elaborate();
+    let feed = Feed::new(config, if in_registers { busy + more } else { busy }, true);
     let (queries, keys, values) = (&feed.held, &feed.steps, feed.steps.ring(config.stages));
     let cut = Cut { side: Side::Queries, heads: layer.heads as u32, spread: 1, rows: tile_rows };
     let work = Work::new(&sequences, cut, layer, config, 1.into());
@@ -45,7 +48,7 @@ pub(in crate::attention) fn attention_hopper<T: Half, C: Float, I>(
     let (k_tiles, v_tiles) = (Tokens::new(keys, tile_keys, key_size), Tokens::new(&values, tile_keys, value_size));
     let outlet = feed.outlet::<T>(&[columns]);
     let turns = &feed.turns;
-    let is_chained = matches!(config.tier, Tier::Hopper { buffers: 2, .. });
+    let is_chained = in_registers || matches!(config.tier, Tier::Hopper { buffers: 2, .. });
 
     // Queries that see no key still take one step, in which all is hidden.
     let steps = |item: &Item| {
@@ -63,7 +66,7 @@ pub(in crate::attention) fn attention_hopper<T: Half, C: Float, I>(
                 let copy = |stage: &Filling, index: Val<u32>| {
                     let at = [head, tiles.token(step) + index * height];
                     let window = sequences.keys_of_page(tensor, item.sequence.keys, at, shape);
-                    stage.multicast(&window, &to.staged.part((index * height, 0), shape), Peers::cluster());
+                    stage.copy(&window, &to.staged.part((index * height, 0), shape));
                 };
                 ring.produce(|stage| stage.repeat(tile_keys / height, copy));
             };
@@ -121,19 +124,21 @@ pub(in crate::attention) fn attention_hopper<T: Half, C: Float, I>(
                 scoring.scale = batch.tables.scales[0].load(item.head / layer.group()) * layer.scale;
             }
             let q = q_tiles.part(queries.acquire(), down, rows);
+            let loaded = in_registers.then(|| q.load(&Distribution::warpgroup_fragment(q.shape())));
+            let q = loaded.as_ref().map_or(MmaOperand::Shared(&q), MmaOperand::Registers);
 
             // The scores of one tile of keys, beside the values of the last if those are `pending`.
             let step = |index: Val<u32>, pending: bool| {
                 let k = k_tiles.all(keys.acquire());
                 turns.wait();
-                products.set_product(&q, &k.t());
+                products.set_product(q, &k.t());
                 if pending {
                     start_values();
                 }
                 turns.pass();
                 mma_wait(pending.into());
                 keys.release();
-                if index + 1 == tiles.count {
+                if (if in_registers { index } else { tiles.count - 1 - index }) == 0 {
                     queries.release();
                 }
                 let place = Place::new(products.distribution(), [item.head, first_row, tiles.token(index)], 1);

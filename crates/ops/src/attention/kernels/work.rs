@@ -1,12 +1,12 @@
 //! Which block works on which tile of which head, and in what order.
 //!
-//! A *lane* is one head of one sequence, or of all packed ones. Lanes are taken in bands that fit in the L2 cache, and
-//! within a band the tiles go by their cost. Persistent blocks are dealt them back and forth, and the bands rise and
-//! fall in turn, ending with the cheapest. The blocks' loads then come out even with no counter to share.
+//! A *lane* is one head of one sequence, or of all packed ones. Lanes are taken in bands, so that what they read stays in
+//! the L2 cache, and within a band the tiles go by their cost. Persistent blocks are dealt them back and forth, and the
+//! bands rise and fall in turn, ending with the cheapest. If a band lasts a few waves, the blocks' loads then come out
+//! even with no counter to share.
 
 use warploom_runtime::lang::{
-    DeviceIterator, MAX_EXTENT, Val, Var, block_coordinates, cluster_rank, device, range, require, resident_blocks,
-    set_cluster, set_grid, when,
+    DeviceIterator, MAX_EXTENT, Val, Var, block_coordinates, device, range, require, resident_blocks, set_grid, when,
 };
 
 use super::sequences::{Sequence, Sequences, Side};
@@ -30,15 +30,13 @@ pub(super) struct Cut {
 pub(super) struct Work<'a> {
     sequences: &'a Sequences<'a>,
     cut: Cut,
-    /// The neighbouring heads, and the neighbouring tiles, that a cluster takes together.
-    cluster: [u32; 2],
     is_persistent: bool,
     lanes: Val<u32>,
     /// Of each lane.
     tiles: Val<u32>,
     /// The lanes of a band.
     band: Val<u32>,
-    clusters: Val<u32>,
+    blocks: Val<u32>,
 }
 
 /// One block's tile.
@@ -48,58 +46,49 @@ pub(super) struct Item {
     pub(super) head: Val<u32>,
     /// Its first row within the sequence.
     pub(super) first: Val<u32>,
-    /// The first token and the last of the tiles of its whole cluster.
+    /// Its first token and its last.
     pub(super) reach: [Val<u32>; 2],
 }
 
 impl<'a> Work<'a> {
     /// For a kernel that reads each tile once. This sets the grid.
     pub(super) fn streaming(sequences: &'a Sequences<'a>, cut: Cut) -> Self {
-        let work = Self::count(sequences, cut, [1, 1]);
-        set_grid([work.clusters]);
+        let work = Self::count(sequences, cut);
+        set_grid([work.blocks]);
         work
     }
 
-    /// For a kernel that takes each tile past the other side's tokens. This sets the cluster, and the grid, whose
+    /// For a kernel that takes each tile past the other side's tokens. This sets the grid, whose
     /// second axis is the `splits`.
     pub(super) fn new(sequences: &'a Sequences<'a>, cut: Cut, layer: &Layer, config: Config, splits: Val<u32>) -> Self {
+        let work = Self::count(sequences, cut);
+        let is_packed = sequences.offsets(cut.side).is_some();
+        let is_even = layer.mask.left.is_none() && layer.mask.right.is_none() && !is_packed;
+        let each = if is_packed { work.tiles / sequences.count().max(1) } else { work.tiles };
         // So many neighbouring lanes read the same tokens.
-        let (sharing, blocks) = (cut.heads / layer.kv_heads as u32, config.cluster());
-        let cluster = if sharing.is_multiple_of(blocks) { [blocks, 1] } else { [1, blocks] };
-        let work = Self::count(sequences, cut, cluster);
-
-        let (other, heads) = if cut.side == Side::Queries { (Side::Keys, 1) } else { (Side::Queries, layer.group()) };
-        let [_, tokens] = sequences.extents[other as usize];
-        let tokens = if sequences.offsets(other).is_some() { tokens / sequences.count().max(1) } else { tokens };
-        let bytes = tokens.cast::<u64>() * (2 * u64::from(heads) * layer.sizes.iter().sum::<usize>() as u64);
-        let is_sloped = layer.mask.left.is_some() || layer.mask.right.is_some();
-        let room = if is_sloped { u64::from(config.band) << 20 } else { 0 };
-        let (lanes, unit) = (work.lanes.max(1), sharing / cluster[0]);
-        let fitting = (Val::from(room) / bytes.max(1)).cast::<u32>().max(1);
-        let units = lanes.div_ceil(unit);
-        let band = (units.div_ceil(units.div_ceil(fitting)) * unit).min(lanes).max(1);
+        let sharing = cut.heads / layer.kv_heads as u32;
+        let fewest = (resident_blocks() * if is_even { 0 } else { config.band }).div_ceil(each.max(1) * sharing).max(1);
+        let units = work.lanes.div_ceil(sharing);
+        let band = (units.div_ceil((units / fewest).max(1)) * sharing).min(work.lanes).max(1);
 
         let is_persistent = config.is_hopper();
-        let clusters =
-            if is_persistent { work.clusters.min((resident_blocks() / blocks).max(1)) } else { work.clusters };
-        set_cluster(blocks);
-        set_grid([clusters * blocks, splits]);
-        Self { band, is_persistent, clusters, ..work }
+        let blocks = if is_persistent { work.blocks.min(resident_blocks()) } else { work.blocks };
+        set_grid([blocks, splits]);
+        Self { band, is_persistent, blocks, ..work }
     }
 
-    fn count(sequences: &'a Sequences<'a>, cut: Cut, cluster: [u32; 2]) -> Self {
-        let ([_, tokens], count, rows) =
-            (sequences.extents[cut.side as usize], sequences.count(), cut.rows * cluster[1]);
+    fn count(sequences: &'a Sequences<'a>, cut: Cut) -> Self {
+        let ([_, tokens], count, rows) = (sequences.extents[cut.side as usize], sequences.count(), cut.rows);
         // Each packed sequence starts a tile of its own.
         let (batch, tiles) = match sequences.offsets(cut.side) {
             Some(_) => (count.min(1), tokens * cut.spread / rows + count),
             None => (count, (tokens * cut.spread).div_ceil(rows)),
         };
-        let lanes = batch.cast::<u64>() * u64::from(cut.heads / cluster[0]);
+        let lanes = batch.cast::<u64>() * u64::from(cut.heads);
         let (total, limit) = (lanes.min(1 << 32) * tiles.cast::<u64>(), u64::from(MAX_EXTENT / 2));
         require(total.le(limit), "the batch has {} tiles, and the limit is {}", &[&total, &limit]);
-        let (lanes, clusters) = (lanes.min(limit).cast::<u32>(), total.min(limit).cast());
-        Self { sequences, cut, cluster, is_persistent: false, lanes, tiles, band: lanes.max(1), clusters }
+        let (lanes, blocks) = (lanes.min(limit).cast::<u32>(), total.min(limit).cast());
+        Self { sequences, cut, is_persistent: false, lanes, tiles, band: lanes.max(1), blocks }
     }
 
     /// The lane and the tile at a place in the order.
@@ -118,7 +107,7 @@ impl<'a> Work<'a> {
     /// The packed sequence that has this tile, and which of its tiles that is.
     #[device]
     fn search(&self, tile: Val<u32>) -> Option<[Val<u32>; 2]> {
-        let (offsets, rows) = (self.sequences.offsets(self.cut.side)?, self.cut.rows * self.cluster[1]);
+        let (offsets, rows) = (self.sequences.offsets(self.cut.side)?, self.cut.rows);
         let first_tile = |sequence: Val<u32>| offsets[sequence] * self.cut.spread / rows + sequence;
         let (low, high) = (Var::new(0), Var::new(self.sequences.count()));
         while high - low > 1 {
@@ -132,14 +121,11 @@ impl<'a> Work<'a> {
 
     fn visit(&self, index: Val<u32>, body: impl Fn(Item)) {
         let (Cut { side, heads, spread, rows }, [lane, tile]) = (self.cut, self.place(index));
-        let ([by_head, by_tile], rank) = (self.cluster, cluster_rank());
-        let head = lane % (heads / by_head) * by_head + rank % by_head;
-        let [sequence, tile] = self.search(tile).unwrap_or([lane / (heads / by_head), tile]);
+        let [sequence, tile] = self.search(tile).unwrap_or([lane / heads, tile]);
         let sequence = self.sequences.get(sequence);
-        let (len, first) =
-            (sequence.side(side).len, tile.min(2 * MAX_TOKENS as u32 / (rows * by_tile)) * (rows * by_tile));
-        let reach = [first / spread, ((first + (rows * by_tile - 1)) / spread).min(len - 1)];
-        let item = Item { sequence, head, first: first + rank / by_head * rows, reach };
+        let (len, first) = (sequence.side(side).len, tile.min(2 * MAX_TOKENS as u32 / rows) * rows);
+        let reach = [first / spread, ((first + (rows - 1)) / spread).min(len - 1)];
+        let item = Item { sequence, head: lane % heads, first, reach };
         if self.sequences.offsets(side).is_some() { when(reach[0].lt(len), || body(item)) } else { body(item) }
     }
 }
@@ -148,13 +134,13 @@ impl DeviceIterator for Work<'_> {
     type Item = Item;
 
     fn for_each(self, body: impl Fn(Item)) {
-        let own = block_coordinates::<1>()[0] / (self.cluster[0] * self.cluster[1]);
+        let own = block_coordinates::<1>()[0];
         if !self.is_persistent {
             return self.visit(own, body);
         }
-        let (total, clusters) = ((self.lanes * self.tiles).min(MAX_EXTENT / 2), self.clusters.max(1));
-        let index = |wave: Val<u32>| wave * clusters + (wave % 2).eq(0).select(own, clusters - 1 - own);
-        let whole = total / clusters;
+        let (total, blocks) = ((self.lanes * self.tiles).min(MAX_EXTENT / 2), self.blocks.max(1));
+        let index = |wave: Val<u32>| wave * blocks + (wave % 2).eq(0).select(own, blocks - 1 - own);
+        let whole = total / blocks;
         range(0, whole + index(whole).lt(total).cast::<u32>())
             .for_each(|wave| self.visit(index(wave).min(MAX_EXTENT), &body));
     }
