@@ -38,12 +38,9 @@ pub(super) fn kernels(device: &Device) -> Result<Named> {
             train(causal.clone(), batch, false)?;
             train(causal.clone(), batch, true)?;
             if size == 128 {
+                train(causal.clone(), batch.query_offsets(&offsets).key_offsets(&offsets), false)?;
                 let window = causal.clone().mask(Mask::window(Align::BottomRight, 1024, 0));
-                train(
-                    window.soft_cap(30.0),
-                    batch.query_offsets(&offsets).key_offsets(&offsets).sinks(&scales),
-                    false,
-                )?;
+                train(window.soft_cap(30.0), batch.sinks(&scales), false)?;
             }
             Ok(())
         })?;
@@ -52,7 +49,10 @@ pub(super) fn kernels(device: &Device) -> Result<Named> {
             let batch = Batch::new(one, paged, paged).pages(&pages).key_lengths(lengths);
             plan.run(stream, batch, (), out.view_mut().slice(1, ..1)?)?;
             if size == 128 {
-                plan.run(stream, Batch::new(&x, paged, paged).pages(&pages).key_lengths(lengths), (), &mut out)?;
+                for page in [16, 64] {
+                    let cache = x.view().reshape([8192 / page, page, 8, size])?;
+                    plan.run(stream, Batch::new(&x, cache, cache).pages(&pages).key_lengths(lengths), (), &mut out)?;
+                }
                 let cache = CacheMut::new(&mut k_cache, &mut v_cache, lengths).pages(&pages).scales(&scales, &scales);
                 causal.append(device)?.run(stream, one, one, cache)?;
                 let batch =

@@ -132,7 +132,11 @@ impl Model<'_> {
         } else {
             2 * scores
         };
-        let spare = if config.is_hopper() { 32 } else { 56 };
+        let spare = match (config.is_hopper(), pass) {
+            (true, Pass::Forward | Pass::Queries) => 32,
+            (true, Pass::Keys { .. }) => 48,
+            (false, _) => 56,
+        } + if self.form.page.is_some() { 16 } else { 0 };
         self.check(pass, config).is_ok()
             && config.registers_for(self.columns(pass, config)) + extra + spare <= config.registers()
     }

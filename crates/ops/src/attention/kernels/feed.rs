@@ -61,8 +61,8 @@ impl<T: Element> Tokens<T> {
 }
 
 impl Feed {
-    /// For threads that hold sums of so many `columns` at once. This sets the block.
-    pub(super) fn new(config: Config, columns: u32, takes_turns: bool) -> Self {
+    /// This sets the block.
+    pub(super) fn new(config: Config, takes_turns: bool) -> Self {
         let (steps, buffers) = match config.tier {
             Tier::Portable { warps: [down, across], .. } => {
                 set_block([down * across * WARP]);
@@ -70,17 +70,19 @@ impl Feed {
                 (Pipeline::new(config.stages), 1)
             }
             Tier::Hopper { warpgroups, buffers, .. } => {
-                let pipeline = Pipeline::specialized(config.stages, Consumers { warpgroups, teams: 1 });
-                // The producer gives up all that it can only where the sums need it.
-                if warpgroups == 2 && config.registers_for(columns) > 176 {
-                    pipeline.set_producer_registers(24);
-                }
-                (pipeline, buffers)
+                (Pipeline::specialized(config.stages, Consumers { warpgroups, teams: 1 }), buffers)
             }
         };
         let count = if config.is_hopper() && takes_turns { config.teams()[0] } else { 1 };
         let turns = Turns { barriers: (count > 1).then(|| NamedBarriers::new(count, 2 * WARPGROUP)), count };
         Self { config, held: steps.ring(buffers), steps, turns }
+    }
+
+    /// Has the producer give up all the registers that it can, if sums of so many `columns` need them.
+    pub(super) fn make_room(&self, columns: u32) {
+        if self.config.teams()[0] == 2 && self.config.registers_for(columns) > 176 {
+            self.steps.set_producer_registers(24);
+        }
     }
 
     /// Where the scores of this warp, or of this warpgroup, are in the block's tile.

@@ -37,10 +37,13 @@ pub(in crate::attention) fn attention_hopper<T: Half, C: Float, I>(
     let (batch, out) = (batch.declared(layer, form), declared(out, [layer.heads, value_size], form.aligned_outputs));
     let sequences = batch.sequences(form);
 
+    let feed = Feed::new(config, true);
+    if form.page.is_some() && config.teams()[0] == 2 {
+        feed.steps.set_producer_registers(56);
+    }
     // The queries stay in registers if those have room, and their buffer is then free for the next ones.
-    let (busy, more) = (columns + 3 * tile_keys / 2, multiplied(key_size) / 2);
-    let in_registers = config.registers_for(busy + more) + 48 <= config.registers() && !layer.is_elaborate();
-    let feed = Feed::new(config, if in_registers { busy + more } else { busy }, true);
+    let needed = config.registers_for(columns + (3 * tile_keys + multiplied(key_size)) / 2) + 48;
+    let in_registers = needed <= config.registers() && !layer.is_elaborate() && form.page.is_none();
     let (queries, keys, values) = (&feed.held, &feed.steps, feed.steps.ring(config.stages));
     let cut = Cut { side: Side::Queries, heads: layer.heads as u32, spread: 1, rows: tile_rows };
     let work = Work::new(&sequences, cut, layer, config, 1.into());

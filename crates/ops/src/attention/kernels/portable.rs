@@ -126,7 +126,7 @@ fn attend<T: Half, C: Float, I, O: Float>(
     let (batch, out) = (batch.declared(layer, form), declared(out, [layer.heads, value_size], form.aligned_outputs));
     let sequences = batch.sequences(form);
 
-    let feed = Feed::new(config, columns + keys, false);
+    let feed = Feed::new(config, false);
     let cut = Cut { side: Side::Queries, heads: layer.kv_heads as u32, spread: group, rows: tile_rows };
     let work = Work::new(&sequences, cut, layer, config, splits);
     let q_tiles = Tokens::new(&feed.held, tile_rows, key_size);

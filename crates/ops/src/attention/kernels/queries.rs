@@ -32,7 +32,8 @@ pub(in crate::attention) fn attention_query_gradients<T: Half, I>(
     let dq = declared(dq, [layer.heads, layer.sizes[0]], form.aligned_outputs);
     let sequences = batch.sequences(form);
 
-    let feed = Feed::new(config, columns + 2 * tile_keys, false);
+    let feed = Feed::new(config, false);
+    feed.make_room(columns + 2 * tile_keys);
     let cut = Cut { side: Side::Queries, heads: layer.heads as u32, spread: 1, rows: tile_rows };
     let work = Work::new(&sequences, cut, layer, config, 1.into());
     let [q_tiles, d_out_tiles] = layer.sizes.map(|size| Tokens::new(&feed.held, tile_rows, size));
