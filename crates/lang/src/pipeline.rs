@@ -375,15 +375,6 @@ impl Ring {
     }
 }
 
-impl Peers {
-    /// All the blocks of the cluster.
-    #[track_caller]
-    pub fn cluster() -> Self {
-        let count = grid::config().cluster.clamp(1, 16);
-        Self { count, index: grid::cluster_rank(), mask: ((1u32 << count) - 1).into() }
-    }
-}
-
 impl Stage {
     /// This stage's tile.
     #[track_caller]

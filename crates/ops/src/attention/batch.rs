@@ -63,6 +63,13 @@ pub(super) struct Form {
     pub(super) aligned_outputs: bool,
 }
 
+impl Form {
+    /// Whether the host knows where every sequence starts and ends.
+    pub(super) fn is_dense(&self) -> bool {
+        !(self.packed_queries || self.packed_keys || self.has_lengths)
+    }
+}
+
 impl<'a, T: Half, C: Float> Batch<'a, T, C> {
     /// One sequence for each index of the first axis, all of one length.
     pub fn new(

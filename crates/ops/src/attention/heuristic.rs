@@ -135,6 +135,7 @@ impl Model<'_> {
         let spare = match (config.is_hopper(), pass) {
             (true, Pass::Forward | Pass::Queries) => 32,
             (true, Pass::Keys { .. }) => 48,
+            (false, Pass::Forward) => 64,
             (false, _) => 56,
         } + if self.form.page.is_some() { 16 } else { 0 };
         self.check(pass, config).is_ok()
@@ -180,7 +181,10 @@ impl Model<'_> {
         // Narrow heads have more softmax than products, which more warps hide better.
         let roomy = |config: &Config| self.is_roomy(Pass::Forward, *config);
         let crowded = self.hoppers(Pass::Forward, 4, &[64]).into_iter().find(roomy);
-        let tall = Some(portable([128, 64], [4, 1], 2)).filter(|config| self.form.aligned_inputs && roomy(config));
+        let tall = [64, 32]
+            .map(|step| portable([128, step], [4, 1], 2))
+            .into_iter()
+            .find(|config| self.form.aligned_inputs && roomy(config));
         let decoding = [1, 2].map(|down| narrow(down).filter(|_| self.form.aligned_inputs));
         [wide, crowded, tall, first(self.portables().collect())].into_iter().chain(decoding).flatten().collect()
     }

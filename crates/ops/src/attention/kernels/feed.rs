@@ -8,6 +8,7 @@ use warploom_runtime::lang::{
 
 use super::work::{Item, Work};
 use super::{multiplied, stored};
+use crate::attention::batch::Form;
 use crate::attention::{Config, Tier};
 
 pub(super) struct Feed {
@@ -78,9 +79,10 @@ impl Feed {
         Self { config, held: steps.ring(buffers), steps, turns }
     }
 
-    /// Has the producer give up all the registers that it can, if sums of so many `columns` need them.
-    pub(super) fn make_room(&self, columns: u32) {
-        if self.config.teams()[0] == 2 && self.config.registers_for(columns) > 176 {
+    /// Has the producer give up all the registers that it can, if sums of so many `columns` need them, unless it has
+    /// sequences to look up.
+    pub(super) fn make_room(&self, form: Form, columns: u32) {
+        if form.is_dense() && self.config.teams()[0] == 2 && self.config.registers_for(columns) > 176 {
             self.steps.set_producer_registers(24);
         }
     }

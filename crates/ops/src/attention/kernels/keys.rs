@@ -114,7 +114,10 @@ pub(in crate::attention) fn attention_key_gradients<T: Half, I>(
     let sequences = batch.sequences(form);
 
     let feed = Feed::new(config, false);
-    feed.make_room(u32::from(wanted.keys) * (depth + tile_queries) + u32::from(wanted.values) * width + tile_queries);
+    feed.make_room(
+        form,
+        u32::from(wanted.keys) * (depth + tile_queries) + u32::from(wanted.values) * width + tile_queries,
+    );
     let cut = Cut { side: Side::Keys, heads: layer.kv_heads as u32, spread: 1, rows: tile_keys };
     let work = Work::new(&sequences, cut, layer, config, 1.into());
     let lines = (tile_queries / LINE).next_multiple_of(8);

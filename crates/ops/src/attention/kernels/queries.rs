@@ -33,7 +33,7 @@ pub(in crate::attention) fn attention_query_gradients<T: Half, I>(
     let sequences = batch.sequences(form);
 
     let feed = Feed::new(config, false);
-    feed.make_room(columns + 2 * tile_keys);
+    feed.make_room(form, columns + 2 * tile_keys);
     let cut = Cut { side: Side::Queries, heads: layer.heads as u32, spread: 1, rows: tile_rows };
     let work = Work::new(&sequences, cut, layer, config, 1.into());
     let [q_tiles, d_out_tiles] = layer.sizes.map(|size| Tokens::new(&feed.held, tile_rows, size));
