@@ -89,8 +89,8 @@ impl<'a> Mapping<'a> {
         Self { axes, im2col: None, locate: Box::new(locate) }
     }
 
-    /// For boxes of `panel` columns, which start on multiples of that. Those that lie `in_lines` of an image are plain.
-    fn patches(outline: &'a Outline, patches: &'a Patches, panel: u32, in_lines: bool) -> Verdict<Self> {
+    /// For boxes of `panel` columns, which start on multiples of that.
+    fn patches(outline: &'a Outline, patches: &'a Patches, panel: u32) -> Verdict<Self> {
         let Patches { ref slides, width, is_transposed } = *patches;
         need(!is_transposed, "the shared tile is not contiguous along the channels of the patches")?;
         need(width.is_multiple_of(panel), "a panel of the shared tile would reach from one tap into the next")?;
@@ -107,8 +107,7 @@ impl<'a> Mapping<'a> {
             }
             _ => return Err("the only axis of patches that the device can freeze is that of groups of whole panels"),
         };
-        let walk = || crate::Slide::im2col(slides).ok_or("its padding, strides or filter are past TMA's limits");
-        let im2col = (!in_lines).then(walk).transpose()?;
+        let im2col = crate::Slide::im2col(slides).ok_or("its padding, strides or filter are past TMA's limits")?;
         let (channels, extents) = (axes[0].extent, axes[1..].iter().map(|axis| axis.extent).collect::<Vec<_>>());
         let locate = move |[mut pixel, column]: [Val<u32>; 2]| {
             let (mut tap, mut corner, mut offsets) = (column / width, Vec::new(), Vec::new());
@@ -120,12 +119,9 @@ impl<'a> Mapping<'a> {
             }
             // Past the last tap, and so past the view, are channels that the tensor lacks.
             let channel = tap.eq(0).select(first_channel + column % width, channels.div_ceil(panel) * panel);
-            if in_lines {
-                corner.iter_mut().zip(offsets.drain(..)).for_each(|(at, offset)| *at = *at + offset);
-            }
             [vec![channel], corner, vec![pixel], offsets].concat()
         };
-        Ok(Self { axes, im2col, locate: Box::new(locate) })
+        Ok(Self { axes, im2col: Some(im2col), locate: Box::new(locate) })
     }
 }
 
@@ -143,16 +139,13 @@ impl TmaBoxes {
             window.view.global_outline().ok_or("the view is not a strided box of global memory")?;
         let ([row, column], [lines, length], width) = (window.origin(), tile.shape(), tile.panel_width());
         let height = (8..=MAX_BOX).rev().step_by(8).find(|&height| lines.is_multiple_of(height)).unwrap_or(8);
-        let (mapping, height) = match &outline.patches {
-            None => (Mapping::strided(&outline)?, height),
+        let mapping = match &outline.patches {
+            None => Mapping::strided(&outline)?,
             Some(patches) => {
                 need(!is_store, "patches overlap")?;
                 need(column.facts().is_multiple_of(width), "its column is not known to be a multiple of a panel")?;
                 need(window.ends[0].is_none(), "patches cannot end early")?;
-                let across = patches.slides.last().zip(outline.strided.shape().get(patches.slides.len()));
-                let run = across.and_then(|(slide, &extent)| slide.run(slide.places(extent).constant()?, lines));
-                let run = run.filter(|&run| (row % run).is(0));
-                (Mapping::patches(&outline, patches, width, run.is_some())?, run.unwrap_or(height))
+                Mapping::patches(&outline, patches, width)?
             }
         };
         let axes = &mapping.axes;

@@ -30,13 +30,6 @@ impl Slide {
         (extent + gain as u32) / self.stride.max(1) + 1
     }
 
-    /// The pixels of each box, if TMA loads so many rows of patches as a few pieces of an image's lines, which it does
-    /// faster than by im2col. This slide is along those lines, and has so many places.
-    pub fn run(&self, places: u32, rows: u32) -> Option<u32> {
-        let mut runs = (1..=4).filter(|&boxes| rows.is_multiple_of(boxes)).map(|boxes| rows / boxes);
-        runs.find(|&run| self.stride == 1 && (32..=256).contains(&run) && run % 8 == 0 && places.is_multiple_of(run))
-    }
-
     /// Whether TMA can load the [patches](Layout::patches) of these slides.
     pub fn suit_tma(slides: &[Self]) -> bool {
         Self::im2col(slides).is_some()

@@ -21,8 +21,8 @@ const THREADS_PER_SM: u32 = 512;
 const CANDIDATES: usize = 24;
 /// The shared memory that three warpgroups have for stages, beside that through which their results leave.
 const STAGE_BYTES: u32 = 202 << 10;
-/// The cycles that im2col TMA takes for each pixel, however few its channels, as measured on an H100.
-const WALKED_ROW: f64 = 4.4;
+/// The cycles that each row of a patch takes to come from L2, however few its channels, as measured on an H100.
+const PATCH_ROW: f64 = 4.4;
 /// Those that a store of 32 bytes takes.
 const NARROW_ROW: f64 = 1.8;
 /// The cycles of a kernel in which TMA is idle.
@@ -37,6 +37,7 @@ pub(super) struct Chooser {
     /// The bytes of an operand's element.
     size: u32,
     sm_count: u32,
+    l2_bytes: usize,
     /// For the portable tier, if TMA cannot take the patches.
     model: Model,
     /// That of the transposed product.
@@ -56,7 +57,7 @@ impl Chooser {
         let device = &if falls_back { device.with_target(Target::SM_80)? } else { device.clone() };
         let model = Model::new(device, Arithmetic::of::<T>(problem.orders()), fusion)?;
         let swapped = Model::new(device, Arithmetic::of::<T>(swapped(problem.orders())), fusion)?;
-        Ok(Self { problem, size, sm_count: device.sm_count(), model, swapped, suits_tma })
+        Ok(Self { problem, size, sm_count: device.sm_count(), l2_bytes: device.l2_bytes(), model, swapped, suits_tma })
     }
 
     /// Refuses a configuration that does not suit. Tracing finds the rest.
@@ -66,6 +67,13 @@ impl Chooser {
             Config::Gemm(inner, form) => {
                 ensure!(self.allows(form), NAME, "{config}: this pass, filter or stride does not have that form");
                 ensure!(form != Form::Swapped || inner.splits == 1, NAME, "{config}: a swapped product is not split");
+                let is_column = matches!(inner.tier, Tier::Portable { warps: [_, 1] }) && inner.splits == 1;
+                let suits = form != Form::Unstaged || is_column && matches!(inner.tile[2], 16 | 32);
+                ensure!(
+                    suits,
+                    NAME,
+                    "{config}: an unstaged product has one warp across, a depth of 16 or 32, and no splits"
+                );
                 let (is_hopper, has_teams) = inner.specialized().map_or((false, false), |(it, _)| (true, it.teams > 1));
                 ensure!(!is_hopper || self.suits_tma, NAME, "{config}: TMA cannot take this filter, stride or padding");
                 let is_even = !problem.has_phases() || !has_teams && inner.splits == 1;
@@ -97,6 +105,7 @@ impl Chooser {
             Form::Plain => true,
             Form::Swapped => self.problem.pass != Pass::Weight,
             Form::Shifted => self.problem.may_shift(self.size),
+            Form::Unstaged => self.problem.may_go_unstaged(self.size),
         }
     }
 
@@ -142,25 +151,55 @@ impl Chooser {
         (consumers.warpgroups == 2 && n >= 64 && stages > 2).then_some(gemm::Config { tile, stages, tier, ..config })
     }
 
-    /// The GEMM's cycles, with those that TMA adds for a convolution's boxes.
+    /// The GEMM's cycles, corrected for what the patches ask of L2.
     fn cycles(&self, model: Model, config: &gemm::Config, form: Form, batch: usize) -> f64 {
         let size @ Size { batches, mnk: [m, n, k], .. } = self.gemm_size(config, form, batch);
-        let product = model.cycles(config, size);
-        let Some((consumers, cluster)) = config.specialized() else { return product };
-        let along = |size: usize, dim: usize| size.div_ceil((config.tile[dim] * cluster[dim]) as usize) as f64;
-        let tiles = batches as f64 * along(m, 0) * along(n, 1) * f64::from(cluster[0] * cluster[1]);
-        let waves = (tiles * f64::from(config.splits) / f64::from(self.sm_count)).ceil();
+        let (consumers, cluster) = config.specialized().unwrap_or((Consumers { warpgroups: 1, teams: 1 }, [1; 2]));
+        let along = |size: usize, dim: usize| {
+            size.div_ceil((config.tile[dim] * cluster[dim]) as usize) as f64 * f64::from(cluster[dim])
+        };
+        let (tiles, sms) = ([along(m, 0), along(n, 1)], f64::from(self.sm_count));
+        let waves = (batches as f64 * tiles[0] * tiles[1] * f64::from(config.splits) / sms).ceil();
         let steps = k.div_ceil(config.tile[2] as usize).div_ceil(config.splits as usize) as f64;
 
-        let rows = Implicit::new(self.problem, self.size, config, form).walked_rows(self.size, config);
+        let rows = Implicit::new(self.problem, self.size, config, form).fetched_rows(self.size, config);
         // A warp of a swapped product stores 16 channels of each pixel.
         let stores =
             if form == Form::Swapped { f64::from(config.tile[0] * config.tile[1] / 16) * NARROW_ROW } else { 0.0 };
-        let copies = waves * (steps * f64::from(rows) * WALKED_ROW + stores);
-        let shares_weights = self.problem.pass != Pass::Weight && cluster[usize::from(form == Form::Swapped)] > 1;
-        let lockstep = if shares_weights && rows > 0 { 1.08 } else { 1.0 };
-        let last = stores * if consumers.teams > 1 { 0.5 } else { 0.5 * waves.sqrt() };
-        (product.max(copies + START) + 0.15 * product.min(copies)) * lockstep + last
+        let (product, copies) = (model.cycles(config, size), waves * (steps * f64::from(rows) * PATCH_ROW + stores));
+        let cycles = product.max(copies + START) + 0.15 * product.min(copies);
+        if rows == 0 || self.problem.pass == Pass::Weight {
+            return cycles + waves * stores / 4.0;
+        }
+
+        // The taps read the same pixels again, which L2 must keep for all the tiles that run together.
+        let (dim, [from, to]) = (usize::from(form == Form::Swapped), self.problem.sides());
+        let places = f64::from(config.tile[dim]) * tiles[dim].min(sms / tiles[1 - dim]);
+        let bytes = places * f64::from(from.pixels()) / f64::from(to.pixels()) * f64::from(from.channels * self.size);
+        let misses = 1.0 + 0.4 * (bytes / self.l2_bytes as f64 - 1.0 / 3.0).clamp(0.0, 2.0);
+        let lockstep = if cluster[dim] > 1 { 1.08 } else { 1.0 };
+        cycles * misses * lockstep + stores * if consumers.teams > 1 { 0.5 } else { 0.5 * waves.sqrt() }
+    }
+
+    /// The unstaged candidates, each with its cycles.
+    fn unstaged(&self, batch: usize) -> Vec<(f64, Config)> {
+        let Slide { size: taps, stride, .. } = self.problem.slides[2];
+        let timed = |([rows, columns], depth, warps): ([u32; 2], u32, u32)| {
+            let (tile, tier) = ([rows * warps, columns, depth], Tier::Portable { warps: [warps, 1] });
+            let config = gemm::Config { tile, stages: 2, band: 1, tier, splits: 1, direct: false };
+            let Size { mnk: [m, n, k], unaligned_bytes, .. } = self.gemm_size(&config, Form::Unstaged, batch);
+            let tiles = (m.div_ceil(tile[0] as usize) * n.div_ceil(columns as usize)).div_ceil(self.sm_count as usize);
+            let [rows, columns, depth, warps, fresh] = [rows, columns, depth, warps, stride.min(taps)].map(f64::from);
+            // For each place along K: the tensor cores, L1, and the pixels that the patch before did not have.
+            let each = (rows * columns / 1000.0).max((rows + columns) / 48.0)
+                + rows / depth * PATCH_ROW * fresh / f64::from(taps);
+            let copies = 2.0 * (START + unaligned_bytes as f64 / 13.0 / f64::from(self.sm_count));
+            (tiles as f64 * warps * k as f64 * each + copies, Config::Gemm(config, Form::Unstaged))
+        };
+        let tiles = [[32, 64], [64, 64], [32, 96], [64, 32], [32, 32], [64, 16], [16, 64]];
+        let shapes =
+            tiles.into_iter().flat_map(|tile| [(32, 4), (16, 4), (32, 2)].map(|(depth, warps)| (tile, depth, warps)));
+        shapes.map(timed).collect()
     }
 
     /// The GEMM's candidates for one form, each with its cycles.
@@ -209,7 +248,8 @@ impl Chooser {
             let may_swap = aligned && self.size <= 2 && !self.problem.has_phases();
             let forms = [Form::Plain, Form::Swapped, Form::Shifted].into_iter();
             let forms = forms.filter(|&form| self.allows(form) && (may_swap || form != Form::Swapped));
-            forms.flat_map(|form| self.products(form, batch, aligned)).collect()
+            let unstaged = self.allows(Form::Unstaged).then(|| self.unstaged(batch));
+            forms.map(|form| self.products(form, batch, aligned)).chain(unstaged).flatten().collect()
         };
         timed.sort_by(|a, b| a.0.total_cmp(&b.0));
         timed.into_iter().filter_map(|(_, config)| self.check(config).ok()).take(CANDIDATES).collect()

@@ -10,7 +10,7 @@ use crate::gemm;
 
 /// How a convolution is computed. Any one is right, or is refused with the reason.
 ///
-/// It prints as, and parses from, a [GEMM's configuration](gemm::Config) that `,swapped` or `,shifted` may follow, or
+/// It prints as, and parses from, a [GEMM's configuration](gemm::Config) that a [`Form`] such as `,swapped` may follow, or
 /// `direct=4x14`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Config {
@@ -30,6 +30,9 @@ pub enum Form {
     /// For the gradient of the weights, with the taps along the width moved from `x` to `dy`. With few output channels
     /// that makes a squarer product, which loads less.
     Shifted,
+    /// The plain product with no pipeline, for the forward pass over very few 16-bit channels. It takes a portable
+    /// configuration with one warp across.
+    Unstaged,
 }
 
 impl Form {
@@ -38,6 +41,7 @@ impl Form {
             Self::Plain => "",
             Self::Swapped => ",swapped",
             Self::Shifted => ",shifted",
+            Self::Unstaged => ",unstaged",
         }
     }
 }
@@ -66,7 +70,10 @@ impl FromStr for Config {
     fn from_str(text: &str) -> Result<Self> {
         let Some(sizes) = text.strip_prefix("direct=") else {
             let with = |form: Form| Some((text.strip_suffix(form.suffix())?, form));
-            let (text, form) = with(Form::Swapped).or(with(Form::Shifted)).unwrap_or((text, Form::Plain));
+            let (text, form) = [Form::Swapped, Form::Shifted, Form::Unstaged]
+                .into_iter()
+                .find_map(with)
+                .unwrap_or((text, Form::Plain));
             return Ok(Self::Gemm(text.parse()?, form));
         };
         let direct = |(channels, pixels): (&str, &str)| {

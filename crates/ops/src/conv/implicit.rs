@@ -70,6 +70,11 @@ impl Problem {
         self.pass != Pass::Data && has_few && taps > 1 && dilation == 1 && row < MAX_EXTENT / (2 * VECTOR)
     }
 
+    /// Whether it has the [unstaged](Form::Unstaged) form.
+    pub(super) fn may_go_unstaged(&self, size: u32) -> bool {
+        self.pass == Pass::Forward && size == 2 && self.folds(size)
+    }
+
     /// Whether it has the [shifted](Form::Shifted) form.
     pub(super) fn may_shift(&self, size: u32) -> bool {
         let Slide { size: taps, stride, .. } = self.slides[2];
@@ -174,27 +179,16 @@ impl Implicit {
         [if self.problem.pass == Pass::Weight { rows.into() } else { images * rows }, columns.into()]
     }
 
-    /// The rows that im2col TMA fetches for a step of one block, whose tile is A's rows by B's columns by a depth.
-    pub(super) fn walked_rows(&self, size: u32, config: &Config) -> u32 {
-        let (Some((_, cluster)), [m, n, k]) = (config.specialized(), config.tile) else { return 0 };
-        let (problem, [depth, height, across]) = (&self.problem, self.problem.patch_slides(size));
-        let of = |slides: Slides, places: u32, lines: u32, length: u32| {
-            let is_walked = (self.is_folded || slides != [POINT; 3]) && slides[2].run(places, lines).is_none();
-            if is_walked {
-                lines * (length * size).div_ceil(PANEL.min(1 << (length * size).trailing_zeros()))
-            } else {
-                0
-            }
-        };
-        let places = if problem.pass == Pass::Data { problem.phases()[2].pixels() } else { problem.y.image[2] };
-        match (self.form, problem.pass) {
-            (Form::Shifted, _) => {
-                let places = problem.x.image[2];
-                of(problem.shifts(), places, k / cluster[1], m) + of([depth, height, POINT], places, k / cluster[0], n)
-            }
-            (Form::Swapped, _) => of([depth, height, across], places, n / cluster[0], k),
-            (_, Pass::Weight) => of([depth, height, across], places, k / cluster[0], n),
-            _ => of([depth, height, across], places, m / cluster[1], k),
+    /// The rows of patches that a block asks L2 for in a step, and no other block of its cluster does.
+    pub(super) fn fetched_rows(&self, size: u32, config: &Config) -> u32 {
+        let (cluster, [m, n, k]) = (config.specialized().map_or([1; 2], |(_, cluster)| cluster), config.tile);
+        let of = |lines: u32, length: u32| lines * (length * size) / PANEL.min(1 << (length * size).trailing_zeros());
+        match (self.form, self.problem.pass) {
+            _ if self.problem.slides == [POINT; 3] => 0,
+            (Form::Shifted, _) => of(k / cluster[1], m) + of(k / cluster[0], n),
+            (Form::Swapped, _) => of(n / cluster[0], k),
+            (_, Pass::Weight) => of(k / cluster[0], n),
+            _ => of(m / cluster[1], k),
         }
     }
 

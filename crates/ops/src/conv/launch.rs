@@ -12,9 +12,10 @@ use super::output::Output;
 use super::pack::{Packer, Packing};
 use super::product::{conv_gemm, conv_gemm_parts, conv_sum};
 use super::shape::Problem;
-use super::{Config, Pass};
+use super::unstaged::conv_unstaged;
+use super::{Config, Form, Pass};
 use crate::Channels;
-use crate::gemm::{Fusion, Input, Scratch};
+use crate::gemm::{Fusion, Input, Scratch, Tier};
 use crate::image::Cache;
 
 pub(super) struct Launcher<T: Factor, I: Input<O>, O> {
@@ -83,6 +84,9 @@ impl<T: Factor, I: Input<O>, O: Element> Launcher<T, I, O> {
                 Config::Gemm(config, form) => {
                     let implicit = Implicit::new(problem, size_of::<T>() as u32, &config, form);
                     match config.splits {
+                        _ if let (Form::Unstaged, Tier::Portable { warps: [warps, _] }) = (form, config.tier) => {
+                            Route::Whole(conv_unstaged::compile(device, fusion, implicit, config, warps, output)?)
+                        }
                         1 => Route::Whole(conv_gemm::compile(device, fusion, implicit, config, output)?),
                         parts => Route::Parts(
                             conv_gemm_parts::compile(device, implicit, config)?,

@@ -37,6 +37,7 @@ mod plan;
 mod product;
 pub mod reference;
 mod shape;
+mod unstaged;
 
 use std::fmt;
 

@@ -63,38 +63,30 @@ fn frozen_axes_are_axes_of_the_map(device: &Device) -> Outcome {
     Ok(())
 }
 
+const SLIDES: [Slide; 2] = [
+    Slide { size: 2, stride: 1, dilation: 2, padding: [-1, 2] },
+    Slide { size: 3, stride: 2, dilation: 1, padding: [1, 0] },
+];
+
 #[kernel]
-fn im2col(x: In<f32, 4>, out: Out<f32, 2>, #[constant] slides: [Slide; 2], #[constant] width: u32) {
-    let (x, out) = (x.with_extent(2, width).with_aligned_rows(16), out.with_aligned_rows(16));
+fn im2col(x: In<f32, 4>, out: Out<f32, 2>) {
+    let (x, out) = (x.with_aligned_rows(16), out.with_aligned_rows(16));
     set_grid([out.shape()[0].div_ceil(SHAPE[0]), out.shape()[1].div_ceil(SHAPE[1])]);
     let origin = || {
         let [row, column] = block_coordinates();
-        [row.min(100) * SHAPE[0], column * SHAPE[1]]
+        [row * SHAPE[0], column * SHAPE[1]]
     };
-    relay(|| x.transform::<2>(|l| l.patches(&slides, 64)).window(origin(), SHAPE), || out.window(origin(), SHAPE));
+    relay(|| x.transform::<2>(|l| l.patches(&SLIDES, 64)).window(origin(), SHAPE), || out.window(origin(), SHAPE));
 }
 
 fn patches_match_their_layout(device: &Device) -> Outcome {
-    let down = Slide { size: 2, stride: 1, dilation: 2, padding: [-1, 2] };
-    let across = Slide { size: 3, stride: 2, dilation: 1, padding: [1, 0] };
-    // Lines of 32 places are boxes of their own, and need no im2col.
-    for (shape, stride) in [([5, 6, 8, 40], 2), ([1, 6, 33, 40], 1)] {
-        let slides = [down, Slide { stride, ..across }];
-        let maps = im2col::trace(device.target(), slides, shape[2] as u32)?.into_ir().tensor_maps;
-        assert_eq!(maps.iter().any(|map| map.im2col.is_some()), stride == 2);
-        check_patches(device, shape, slides)?;
-    }
-    Ok(())
-}
-
-fn check_patches(device: &Device, shape: [usize; 4], slides: [Slide; 2]) -> Outcome {
-    let stream = device.stream()?;
+    let (stream, shape) = (device.stream()?, [5, 6, 8, 40]);
     let values: Vec<_> = (1..=shape.iter().product()).map(|index: usize| index as f32).collect();
     // It reaches past the last pixel and the last tap.
     let [rows, columns] = [200, 7 * 64];
     let mut out = stream.upload(&vec![f32::NAN; rows * columns], [rows, columns])?;
-    im2col::compile(device, slides, shape[2] as u32)?.launch(&stream, &stream.upload(&values, shape)?, &mut out)?;
-    let patches = Layout::dense(shape.map(|extent| extent as u32)).patches(&slides, 64);
+    im2col::compile(device)?.launch(&stream, &stream.upload(&values, shape)?, &mut out)?;
+    let patches = Layout::dense(shape.map(|extent| extent as u32)).patches(&SLIDES, 64);
     for (index, got) in stream.download(&out)?.into_iter().enumerate() {
         let at = [index / columns, index % columns].map(|at| at as u32);
         assert_eq!(got, patches.offset_of(at).map_or(0.0, |offset| values[offset as usize]), "at {at:?}");
