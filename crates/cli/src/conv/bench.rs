@@ -152,7 +152,7 @@ impl Workload {
         let config = self.configs.first().copied();
         with_types!(self.dtype, T, O => self.plan::<T, O>(device, config)?.compile(self.batch()))?;
         let mut kernels = Vec::from_iter(device.compiled_kernels().iter().map(|kernel| kernel.ir().clone()));
-        kernels.sort_by_key(|kernel| kernel.name.starts_with("conv_gemm") || kernel.name.starts_with("conv_direct"));
+        kernels.sort_by_key(|kernel| !matches!(&*kernel.name, "conv_pack" | "conv_table" | "conv_sum"));
         Ok(kernels)
     }
 }

@@ -141,13 +141,13 @@ impl Chooser {
         })
     }
 
-    /// A tile of 128 or 256 rows with a third warpgroup. Such tiles may fill the device in one wave, where those need two.
+    /// A tile of 256 rows with a third warpgroup. Such tiles may fill the device in one wave, where those need two.
     fn taller(&self, config: gemm::Config) -> Option<gemm::Config> {
-        let gemm::Config { tile: [m, n, k], tier: Tier::Hopper { consumers, cluster }, .. } = config else {
+        let gemm::Config { tile: [256, n, k], tier: Tier::Hopper { consumers, cluster }, .. } = config else {
             return None;
         };
         let tier = Tier::Hopper { consumers: Consumers { warpgroups: 3, teams: 1 }, cluster };
-        let (tile, stages) = ([m / 2 * 3, n, k], STAGE_BYTES / ((m / 2 * 3 + n) * k * self.size));
+        let (tile, stages) = ([384, n, k], STAGE_BYTES / ((384 + n) * k * self.size));
         (consumers.warpgroups == 2 && n >= 64 && stages > 2).then_some(gemm::Config { tile, stages, tier, ..config })
     }
 
@@ -159,14 +159,16 @@ impl Chooser {
             size.div_ceil((config.tile[dim] * cluster[dim]) as usize) as f64 * f64::from(cluster[dim])
         };
         let (tiles, sms) = ([along(m, 0), along(n, 1)], f64::from(self.sm_count));
-        let waves = (batches as f64 * tiles[0] * tiles[1] * f64::from(config.splits) / sms).ceil();
+        let waves = (batches as f64 * tiles[0] * tiles[1] * f64::from(config.splits) / sms).max(1.0);
         let steps = k.div_ceil(config.tile[2] as usize).div_ceil(config.splits as usize) as f64;
 
         let rows = Implicit::new(self.problem, self.size, config, form).fetched_rows(self.size, config);
         // A warp of a swapped product stores 16 channels of each pixel.
         let stores =
             if form == Form::Swapped { f64::from(config.tile[0] * config.tile[1] / 16) * NARROW_ROW } else { 0.0 };
-        let (product, copies) = (model.cycles(config, size), waves * (steps * f64::from(rows) * PATCH_ROW + stores));
+        // Few stages leave gaps between the requests.
+        let row = PATCH_ROW * if config.stages < 4 { 1.1 } else { 1.0 };
+        let (product, copies) = (model.cycles(config, size), waves * (steps * f64::from(rows) * row + stores));
         let cycles = product.max(copies + START) + 0.15 * product.min(copies);
         if rows == 0 || self.problem.pass == Pass::Weight {
             return cycles + waves * stores / 4.0;
