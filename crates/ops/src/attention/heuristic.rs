@@ -85,7 +85,7 @@ impl Model<'_> {
             (Pass::Forward, [_, across @ (2..)]) => across * rows * 164,
             (Pass::Keys { adds_queries }, [down, _]) => {
                 let statistics = (stages * step.next_multiple_of(8 * LINE) * 8).next_multiple_of(1024);
-                statistics + u32::from(adds_queries) * (4 * rows * step + down * 8192)
+                statistics + u32::from(adds_queries) * (4 * rows * step + down * 16384)
             }
             _ => 0,
         };
@@ -111,9 +111,9 @@ impl Model<'_> {
             let is_shared_out = queries.is_multiple_of(64 * warpgroups)
                 || queries.is_multiple_of(64) && depth.is_multiple_of(64 * warpgroups);
             ensure!(
-                config.is_hopper() && is_shared_out,
+                config.is_hopper() && warpgroups == 2 && is_shared_out,
                 "attention",
-                "{config} cannot add up the queries' gradients: each warpgroup needs 64 of their rows or columns"
+                "{config} cannot add up the queries' gradients: that takes two warpgroups, each with 64 of their rows or columns"
             );
         }
         config.check_sums(self.columns(pass, config))?;
@@ -180,13 +180,14 @@ impl Model<'_> {
         let wide = first(self.hoppers(Pass::Forward, 2, &[128, 80, 64, 32]));
         // Narrow heads have more softmax than products, which more warps hide better.
         let roomy = |config: &Config| self.is_roomy(Pass::Forward, *config);
-        let crowded = self.hoppers(Pass::Forward, 4, &[64]).into_iter().find(roomy);
+        let [three, four] = [(3, 128), (4, 64)]
+            .map(|(warpgroups, step)| self.hoppers(Pass::Forward, warpgroups, &[step]).into_iter().find(roomy));
         let tall = [64, 32]
             .map(|step| portable([128, step], [4, 1], 2))
             .into_iter()
             .find(|config| self.form.aligned_inputs && roomy(config));
         let decoding = [1, 2].map(|down| narrow(down).filter(|_| self.form.aligned_inputs));
-        [wide, crowded, tall, first(self.portables().collect())].into_iter().chain(decoding).flatten().collect()
+        [wide, three, four, tall, first(self.portables().collect())].into_iter().chain(decoding).flatten().collect()
     }
 
     fn blocks_per_sm(&self, config: Config) -> u32 {
@@ -225,10 +226,12 @@ impl Model<'_> {
         let splits = (steps / (steps / splits).ceil()).ceil();
 
         // A multiprocessor's operations in a cycle, and the bytes that it can take from the L2 cache.
-        let operations = match (config.is_hopper(), config.accumulator()[0]) {
-            (true, _) => 3600.0,
-            (false, 16) => 1400.0,
-            (false, _) => 1650.0,
+        let operations = match (config.tier, config.accumulator()[0]) {
+            (Tier::Hopper { warpgroups: 3, .. }, _) => 4000.0,
+            (Tier::Hopper { warpgroups: 4, .. }, _) => 3500.0,
+            (Tier::Hopper { .. }, _) => 3600.0,
+            (Tier::Portable { .. }, 16) => 1400.0,
+            (Tier::Portable { .. }, _) => 1650.0,
         };
         let each = (2.0 * rows * step * size / operations).hypot(2.0 * step * size / 48.0);
         // One thread looks up each page for TMA.
@@ -239,7 +242,13 @@ impl Model<'_> {
             .map_or(0, |page| config.tile[1] / box_rows(page, config.tile[1]));
         let each = each.max(900.0 * f64::from(pages));
         let merge = if splits > 1.0 { 4000.0 } else { 0.0 };
-        (config.split(splits as u32), (tiles * splits / sms).ceil() * ((steps / splits).ceil() + 1.0) * each + merge)
+        // Tiles of many lengths fill the last wave. Each costs as much again as 112 keys to start and to finish.
+        let (blocks, seen) = (tiles * splits / sms, self.keys_seen(sizes, rows / spread) / step);
+        let (waves, steps) = match layer.mask.left.or(layer.mask.right) {
+            Some(_) if tiles > sms && splits == 1.0 => (blocks, seen + (rows % step).min(1.0) / 2.0),
+            _ => (blocks.ceil(), (steps / splits).ceil()),
+        };
+        (config.split(splits as u32), waves * (steps + 112.0 / step) * each + merge)
     }
 
     pub(super) fn forward(&self, sizes: Sizes) -> Config {

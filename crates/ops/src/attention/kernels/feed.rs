@@ -119,7 +119,7 @@ impl Feed {
     /// For sums of these columns. It takes what shared memory it can use of all that is left.
     pub(super) fn outlet<T: Element>(&self, columns: &[u32]) -> Outlet<T> {
         let (size, warps) = (size_of::<T>() as u32, 4 * self.config.teams()[0]);
-        let widest = columns.iter().fold(128 / size, |width, columns| width.min(1 << columns.trailing_zeros()));
+        let widest = columns.iter().fold(64, |width: u32, columns| width.min(1 << columns.trailing_zeros()));
         if !self.config.is_hopper() {
             return Outlet { staging: None, piece: [16, widest] };
         }

@@ -5,7 +5,7 @@
 
 use warploom_runtime::lang::{
     Accumulator, Dim, Half, In, NamedBarriers, Order, Out, Parameter, SharedTile, Tile, Val, Var, WARPGROUP,
-    fence_async_proxy, kernel, unroll,
+    fence_async_proxy, kernel, unroll, warp_index,
 };
 
 use super::feed::{Feed, Tokens};
@@ -37,52 +37,52 @@ impl Wanted {
     }
 }
 
-/// Where the warpgroups put their gradients of the scores together, so that each can multiply all keys for some queries.
+/// Where two warpgroups put their gradients of the scores together, so that each can multiply all keys for a share of
+/// the queries' gradients. Each signals when it has written, and waits only before it reads, so one may be ahead.
 struct Exchange<T> {
     /// Keys by queries, twice: one half is read while the other is written.
     halves: SharedTile<T>,
     half: Var<u32>,
-    barrier: NamedBarriers,
+    /// For each half, one for each warpgroup to wait at.
+    barriers: NamedBarriers,
     config: Config,
 }
 
 impl<T: Half> Exchange<T> {
     fn new(config: Config) -> Self {
         let halves = SharedTile::new([2 * config.tile[0], config.tile[1]], Order::RowMajor);
-        Self { halves, half: Var::new(0), barrier: NamedBarriers::new(1, config.teams()[0] * WARPGROUP), config }
+        Self { halves, half: Var::new(0), barriers: NamedBarriers::new(4, 2 * WARPGROUP), config }
     }
 
     /// The rows and columns of a warpgroup's share of the gradients of one step's queries.
     fn share(config: Config, depth: u32) -> [u32; 2] {
-        let (queries, [warpgroups, _]) = (config.tile[1], config.teams());
-        if queries.is_multiple_of(64 * warpgroups) {
-            [queries / warpgroups, depth]
-        } else {
-            [queries, depth / warpgroups]
-        }
+        let queries = config.tile[1];
+        if queries.is_multiple_of(2 * 64) { [queries / 2, depth] } else { [queries, depth / 2] }
+    }
+
+    fn own() -> Val<u32> {
+        warp_index() / 4 % 2
     }
 
     fn current(&self) -> SharedTile<T> {
         self.halves.part(((self.half & 1) * self.config.tile[0], 0), self.config.tile)
     }
 
-    /// Hands in the gradients of the keys from `down`.
-    fn give(&self, gradients: &Tile<T>, down: Val<u32>) {
-        self.current().part((down, 0), gradients.shape()).store(gradients);
+    /// Hands in the gradients of this warpgroup's keys.
+    fn give(&self, gradients: &Tile<T>) {
+        self.current().part((Self::own() * gradients.shape()[0], 0), gradients.shape()).store(gradients);
         fence_async_proxy();
+        self.barriers.arrive(2 * self.half.get() + (Self::own() ^ 1));
     }
 
-    /// Starts the product for the share of the warpgroup whose keys are from `down`, and gives its corner too.
-    fn multiply(&self, keys: &SharedTile<T>, down: Val<u32>) -> (Accumulator, [Val<u32>; 2]) {
-        let ([count, depth], own) = (keys.shape(), down / self.config.accumulator()[0]);
+    /// Starts the product for this warpgroup's share, and gives its corner too.
+    fn multiply(&self, keys: &SharedTile<T>) -> (Accumulator, [Val<u32>; 2]) {
+        let [count, depth] = keys.shape();
         let share @ [rows, columns] = Self::share(self.config, depth);
-        let corner = if columns == depth { [own * rows, 0.into()] } else { [0.into(), own * columns] };
-        let sums = Accumulator::for_warpgroup(share);
-        self.barrier.sync(0);
-        sums.set_product(
-            &self.current().t().part((corner[0], 0), [rows, count]),
-            &keys.part((0, corner[1]), [count, columns]),
-        );
+        let corner = if columns == depth { [Self::own() * rows, 0.into()] } else { [0.into(), Self::own() * columns] };
+        let (sums, gradients) = (Accumulator::for_warpgroup(share), self.current().t());
+        self.barriers.sync(2 * self.half.get() + Self::own());
+        sums.set_product(&gradients.part((corner[0], 0), [rows, count]), &keys.part((0, corner[1]), [count, columns]));
         self.half.set(self.half ^ 1);
         (sums, corner)
     }
@@ -131,11 +131,14 @@ pub(in crate::attention) fn attention_key_gradients<T: Half, I>(
     });
     let outlet = feed.outlet::<T>(&[depth, width]);
 
-    // The heads take their turns at each tile of queries, from the last. Under a causal mask all blocks start alike.
+    // The heads take their turns at each tile of queries, from the last, which under a causal mask all blocks have.
+    // Blocks that add to the same gradients must pass them together for the L2 cache to hold them, so where they end
+    // together they go the other way.
     let tiles = |item: &Item| Sight::new(layer, item.sequence).query_tiles(item.reach, tile_queries);
     let queries_at = |item: &Item, step: Val<u32>| {
-        let tiles = tiles(item);
-        [item.head * group + step % group, tiles.token(tiles.count - 1 - step / group)]
+        let (tiles, passed) = (tiles(item), step / group);
+        let tile = (item.is_returning & wanted.queries).select(passed, tiles.count - 1 - passed);
+        [item.head * group + step % group, tiles.token(tile)]
     };
 
     feed.run(
@@ -180,17 +183,15 @@ pub(in crate::attention) fn attention_key_gradients<T: Half, I>(
                 if wanted.values {
                     dv_sums.mma(&scoring.dropped(probabilities, &place).t().cast::<T>(), &d_out);
                 }
-                match (&gradients, &sharing) {
-                    (Some(gradients), Some((exchange, outlet, dq_sums))) => {
-                        exchange.give(gradients, down);
-                        let (sums, corner) = exchange.multiply(&k_tiles.all(held), down);
-                        dk_sums.mma(gradients, &q);
-                        feed.wait(1);
-                        let window = item.sequence.queries.of(dq_sums, [head, first], [tile_queries, depth]);
-                        outlet.add(&window.part(corner, sums.distribution().shape()), &sums.get());
-                    }
-                    (Some(gradients), None) => dk_sums.mma(gradients, &q),
-                    (None, _) => {}
+                if let Some(gradients) = &gradients {
+                    sharing.as_ref().inspect(|(exchange, ..)| exchange.give(gradients));
+                    dk_sums.mma(gradients, &q);
+                }
+                if let Some((exchange, outlet, dq_sums)) = &sharing {
+                    let (sums, corner) = exchange.multiply(&k_tiles.all(held));
+                    feed.wait(0);
+                    let window = item.sequence.queries.of(dq_sums, [head, first], [tile_queries, depth]);
+                    outlet.add(&window.part(corner, sums.distribution().shape()), &sums.get());
                 }
             }
 

@@ -3,8 +3,8 @@
 use std::f32::consts::{LN_2, LOG2_E};
 
 use warploom_runtime::lang::{
-    Half, In, Out, Val, Var, WARP, block_index, kernel, lane_index, overlap_launch, set_block, set_grid, thread_index,
-    unroll,
+    Dim, Distribution, Half, In, Out, Val, Var, WARP, block_index, kernel, lane_index, overlap_launch, set_block,
+    set_grid, thread_index, unroll,
 };
 
 use super::softmax::finite;
@@ -30,6 +30,12 @@ pub(in crate::attention) fn attention_merge<T: Half>(
     let (row, column) = (block_index() / heads, thread_index());
     let (sequence, token, head) = (row / tokens.max(1), row % tokens.max(1), block_index() % heads);
 
+    let of_row = parts.transform(|layout| layout.freeze(3, head).freeze(2, token).freeze(1, sequence));
+    let spread = Distribution::new()
+        .registers(Dim::Rows, WARP)
+        .lanes(Dim::Columns, WARP)
+        .warps(Dim::Columns, size.div_ceil(WARP));
+
     // SAFETY: no thread has touched global memory yet.
     unsafe { overlap_launch() };
     if form.packed_queries && (token < query_offsets[0] || token >= query_offsets[query_offsets.len() - 1]) {
@@ -37,10 +43,7 @@ pub(in crate::attention) fn attention_merge<T: Half>(
     }
     let (shift, total, sum) = (Var::new(f32::NEG_INFINITY), Var::new(0.0f32), Var::new(0.0f32));
     for first in (0..splits).step_by(WARP) {
-        let load = |split: Val<u32>| {
-            parts.load_where([split, sequence, token, head, column], (split < splits) & (column < size))
-        };
-        let values = Vec::from_iter((0..WARP).map(|lane| load(first + lane)));
+        let values = of_row.window((first, 0), spread.shape()).load(&spread);
         let own = first + lane_index();
         let logarithm = logarithms.load_where([own, sequence, head, token], own < splits) * LOG2_E;
         let logarithm = (own < splits).select(logarithm, f32::NEG_INFINITY);
@@ -49,7 +52,7 @@ pub(in crate::attention) fn attention_merge<T: Half>(
         shift = highest;
         total = total.get().mul_add(correction, weight.warp_reduce(std::ops::Add::add));
         sum *= correction;
-        for (lane, value) in unroll((0u32..).zip(values)) {
+        for (lane, value) in unroll((0u32..).zip(values.values())) {
             sum = value.mul_add(weight.shuffle(lane), sum);
         }
     }

@@ -6,7 +6,7 @@ use std::f32::consts::LN_2;
 
 use warploom_runtime::lang::{
     Dim, Distribution, Float, Half, InOut, MmaOperand, Out, Parameter, ReadWrite, SharedTile, Tile, Val, Window,
-    block_coordinates, block_size, device, kernel, shared, sync_block, unroll,
+    block_coordinates, block_size, device, kernel, shared, sync_block, thread_index, unroll,
 };
 
 use super::feed::{Feed, Tokens};
@@ -135,6 +135,15 @@ fn attend<T: Half, C: Float, I, O: Float>(
     let meeting = (keys < tile_keys).then(|| Meeting::new(config, corner));
     let tiles = |item: &Item| Sight::new(layer, item.sequence).key_tiles(item.reach, tile_keys).share(split, splits);
 
+    // A short launch loses much to its start, so it asks for its first keys while the kernel before it ends.
+    if config.splits() > 1 && form.is_dense() {
+        for item in work {
+            for (tensor, to) in unroll([(&batch.k, k_tiles), (&batch.v, v_tiles)]) {
+                let (at, shape) = ([item.head, tiles(&item).token(0.into())], [2 * tile_keys, to.shape[1]]);
+                sequences.keys(tensor, item.sequence.keys, at, shape).prefetch(thread_index(), block_size());
+            }
+        }
+    }
     feed.run(
         work,
         |item| tiles(item).count,

@@ -48,6 +48,8 @@ pub(super) struct Item {
     pub(super) first: Val<u32>,
     /// Its first token and its last.
     pub(super) reach: [Val<u32>; 2],
+    /// Whether its wave is dealt backward. The tiles of such a wave end together, and those of the others start together.
+    pub(super) is_returning: Val<bool>,
 }
 
 impl<'a> Work<'a> {
@@ -119,13 +121,13 @@ impl<'a> Work<'a> {
         Some([low.get(), tile - first_tile(low.get())])
     }
 
-    fn visit(&self, index: Val<u32>, body: impl Fn(Item)) {
+    fn visit(&self, index: Val<u32>, is_returning: Val<bool>, body: impl Fn(Item)) {
         let (Cut { side, heads, spread, rows }, [lane, tile]) = (self.cut, self.place(index));
         let [sequence, tile] = self.search(tile).unwrap_or([lane / heads, tile]);
         let sequence = self.sequences.get(sequence);
         let (len, first) = (sequence.side(side).len, tile.min(2 * MAX_TOKENS as u32 / rows) * rows);
         let reach = [first / spread, ((first + (rows - 1)) / spread).min(len - 1)];
-        let item = Item { sequence, head: lane % heads, first, reach };
+        let item = Item { sequence, head: lane % heads, first, reach, is_returning };
         if self.sequences.offsets(side).is_some() { when(reach[0].lt(len), || body(item)) } else { body(item) }
     }
 }
@@ -136,12 +138,12 @@ impl DeviceIterator for Work<'_> {
     fn for_each(self, body: impl Fn(Item)) {
         let own = block_coordinates::<1>()[0];
         if !self.is_persistent {
-            return self.visit(own, body);
+            return self.visit(own, false.into(), body);
         }
         let (total, blocks) = ((self.lanes * self.tiles).min(MAX_EXTENT / 2), self.blocks.max(1));
         let index = |wave: Val<u32>| wave * blocks + (wave % 2).eq(0).select(own, blocks - 1 - own);
         let whole = total / blocks;
         range(0, whole + index(whole).lt(total).cast::<u32>())
-            .for_each(|wave| self.visit(index(wave).min(MAX_EXTENT), &body));
+            .for_each(|wave| self.visit(index(wave).min(MAX_EXTENT), (wave % 2).eq(1), &body));
     }
 }
