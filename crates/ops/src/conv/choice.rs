@@ -21,7 +21,7 @@ const THREADS_PER_SM: u32 = 512;
 const CANDIDATES: usize = 24;
 /// The shared memory that three warpgroups have for stages, beside that through which their results leave.
 const STAGE_BYTES: u32 = 202 << 10;
-/// The cycles that each row of a patch takes to come from L2, however few its channels, as measured on an H100.
+/// The cycles that 128 bytes of a patch take to come from L2, as measured on an H100.
 const PATCH_ROW: f64 = 4.4;
 /// Those that a store of 32 bytes takes.
 const NARROW_ROW: f64 = 1.8;
@@ -168,9 +168,9 @@ impl Chooser {
             if form == Form::Swapped { f64::from(config.tile[0] * config.tile[1] / 16) * NARROW_ROW } else { 0.0 };
         // Few stages leave gaps between the requests.
         let row = PATCH_ROW * if config.stages < 4 { 1.1 } else { 1.0 };
-        let (product, copies) = (model.cycles(config, size), waves * (steps * f64::from(rows) * row + stores));
+        let (product, copies) = (model.cycles(config, size), waves * (steps * rows * row + stores));
         let cycles = product.max(copies + START) + 0.15 * product.min(copies);
-        if rows == 0 || self.problem.pass == Pass::Weight {
+        if rows == 0.0 || self.problem.pass == Pass::Weight {
             return cycles + waves * stores / 4.0;
         }
 
@@ -254,6 +254,7 @@ impl Chooser {
             forms.map(|form| self.products(form, batch, aligned)).chain(unstaged).flatten().collect()
         };
         timed.sort_by(|a, b| a.0.total_cmp(&b.0));
+        timed.dedup_by_key(|(_, config)| *config);
         timed.into_iter().filter_map(|(_, config)| self.check(config).ok()).take(CANDIDATES).collect()
     }
 

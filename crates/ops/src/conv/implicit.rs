@@ -179,12 +179,16 @@ impl Implicit {
         [if self.problem.pass == Pass::Weight { rows.into() } else { images * rows }, columns.into()]
     }
 
-    /// The rows of patches that a block asks L2 for in a step, and no other block of its cluster does.
-    pub(super) fn fetched_rows(&self, size: u32, config: &Config) -> u32 {
+    /// The rows of patches that a block asks L2 for in a step, and no other block of its cluster does. One of less
+    /// than a cache line counts for a little less.
+    pub(super) fn fetched_rows(&self, size: u32, config: &Config) -> f64 {
         let (cluster, [m, n, k]) = (config.specialized().map_or([1; 2], |(_, cluster)| cluster), config.tile);
-        let of = |lines: u32, length: u32| lines * (length * size) / PANEL.min(1 << (length * size).trailing_zeros());
+        let of = |lines: u32, length: u32| {
+            let panel = PANEL.min(1 << (length * size).trailing_zeros());
+            f64::from(lines * length * size / panel) * (0.4 + 0.6 * f64::from(panel) / f64::from(PANEL))
+        };
         match (self.form, self.problem.pass) {
-            _ if self.problem.slides == [POINT; 3] => 0,
+            _ if self.problem.slides == [POINT; 3] => 0.0,
             (Form::Shifted, _) => of(k / cluster[1], m) + of(k / cluster[0], n),
             (Form::Swapped, _) => of(n / cluster[0], k),
             (_, Pass::Weight) => of(k / cluster[0], n),
