@@ -1,6 +1,6 @@
 //! The kernels that are the GEMM's, with a convolution's views.
 
-use warploom_runtime::lang::{Element, Factor, In, Order, Out, Val, Window, kernel};
+use warploom_runtime::lang::{Element, Factor, In, Order, Out, Val, Window, kernel, set_blocks_per_sm};
 
 use super::Form;
 use super::implicit::Implicit;
@@ -111,6 +111,8 @@ pub(super) fn conv_sum<S: Element, I: Input<O>, O: Element>(
     let destination = Destination::new(fusion, &outlet, output.is_aligned()).with_region(region);
     // The gradient of a small filter has few sums and many parts, so that more of those must be on their way at once.
     let ahead = if most_parts > 16 { 128 / size_of::<S>() as u32 } else { 8 };
+    // Left to itself, the assembler spills to fit one more block.
+    set_blocks_per_sm(1);
     // SAFETY: the kernel has not touched global memory.
     unsafe { destination.sum_parts(&sums.with_aligned_rows(16), shape, ahead) };
 }
