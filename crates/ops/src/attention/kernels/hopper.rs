@@ -6,8 +6,8 @@
 use std::f32::consts::LN_2;
 
 use warploom_runtime::lang::{
-    Dim, Distribution, Eviction, Filling, Float, Half, MmaOperand, Out, PackedVar, Parameter, Ring, Tile, Val, Var,
-    Vars, kernel, mma_wait, overlap_launch,
+    Dim, Distribution, Eviction, Float, Half, MmaOperand, Out, PackedVar, Parameter, Ring, Tile, Val, Var, Vars,
+    kernel, mma_wait, overlap_launch,
 };
 
 use super::feed::{Feed, Tokens};
@@ -66,12 +66,18 @@ pub(in crate::attention) fn attention_hopper<T: Half, C: Float, I>(
             let (tiles, head) = (steps(&item), item.head / layer.group());
             let load = |ring: &Ring, tensor, to: Tokens<T>, step| {
                 let shape @ [height, _] = [form.page.map_or(tile_keys, |page| box_rows(page, tile_keys)), to.shape[1]];
-                let copy = |stage: &Filling, index: Val<u32>| {
-                    let at = [head, tiles.token(step) + index * height];
-                    let window = sequences.keys_of_page(tensor, item.sequence.keys, at, shape);
-                    stage.copy(&window, &to.staged.part((index * height, 0), shape));
-                };
-                ring.produce(|stage| stage.repeat(tile_keys / height, copy));
+                let (span, first, count) = (item.sequence.keys, tiles.token(step), tile_keys / height);
+                let part = |index: Val<u32>| to.staged.part((index * height, 0), shape);
+                if form.page.is_some() && first + tile_keys <= span.len {
+                    let windows = sequences.keys_of_full_pages(tensor, span, [head, first], (count, shape));
+                    ring.produce(|stage| {
+                        (0u32..).zip(&windows).for_each(|(index, from)| stage.copy(from, &part(index.into())))
+                    });
+                } else {
+                    let window =
+                        |index: Val<u32>| sequences.keys_of_page(tensor, span, [head, first + index * height], shape);
+                    ring.produce(|stage| stage.repeat(count, |stage, index| stage.copy(&window(index), &part(index))));
+                }
             };
             load(keys, &batch.k, k_tiles, 0.into());
             queries.produce(|stage| {

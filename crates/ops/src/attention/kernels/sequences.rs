@@ -155,6 +155,27 @@ impl<'a> Sequences<'a> {
         }
     }
 
+    /// The `count` windows of [`Self::keys_of_page`] from `first` on, where all their tokens are used. They take far fewer
+    /// instructions, and their pages are looked up together.
+    pub(super) fn keys_of_full_pages<C: Element>(
+        &self,
+        tensor: &In<C, 4>,
+        keys: Span,
+        [head, first]: [Val<u32>; 2],
+        (count, shape): (u32, [u32; 2]),
+    ) -> Vec<Window<C>> {
+        let page = self.form.page.unwrap_or(1);
+        let tokens = Vec::from_iter((0..count).map(|index| bounded(first) + index * shape[0]));
+        let pages = Vec::from_iter(tokens.iter().map(|&token| self.tables.pages.load([keys.batch, token / page])));
+        let last = pages.iter().fold(Val::from(0), |last, &page| last.max(page));
+        device_assert!(last.lt(tensor.shape()[0]), "a page is within the cache");
+        let window = |(batch, token): (Val<u32>, Val<u32>)| {
+            let row = if page == shape[0] { 0.into() } else { token % page };
+            Span { batch, ..keys }.head(tensor, head).window((row, 0), shape)
+        };
+        pages.into_iter().zip(tokens).map(window).collect()
+    }
+
     /// [`Self::keys`] for rows that lie in one page, in a form that TMA can copy.
     pub(super) fn keys_of_page<C: Element>(
         &self,
