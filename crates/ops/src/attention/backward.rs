@@ -3,7 +3,7 @@
 use std::fmt;
 
 use warploom_runtime::lang::{Half, Parameter};
-use warploom_runtime::{Argument, Arguments, Device, Result, Stream, TensorView, TensorViewMut, ensure};
+use warploom_runtime::{Argument, Arguments, Device, Result, Stream, Tensor, TensorView, TensorViewMut, ensure};
 
 use super::batch::{Form, check_shape, is_aligned};
 use super::compiled::Compiled;
@@ -12,6 +12,7 @@ use super::kernels::{LINE, attention_key_gradients, attention_query_gradients, a
 use super::plan::{lend, volume};
 use super::tuned::Tuned;
 use super::{Attention, BackwardConfig, Batch, Sizes};
+use crate::tuning::{Outcome, Ranked, rank};
 use crate::workspace::Workspace;
 
 /// The gradients of an [`Attention`]'s queries, keys and values, ready to run on a device.
@@ -155,29 +156,68 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
         [[rows, heads, lines, 2 * line], [rows * usize::from(config.queries.is_none()), heads, tokens, size]]
     }
 
+    /// The form of a batch and of what its forward pass gave, as if the gradients were aligned.
+    fn saved_form(&self, batch: &Batch<T>, Saved { out, log_sum_exp, d_out }: Saved<T>) -> Result<(Sizes, Form)> {
+        let ((sizes, form), [rows, tokens, heads, _]) = (self.form(batch)?, batch.q.shape());
+        check_shape("the output", out.shape(), [rows, tokens, heads, self.attention.layer.sizes[1]])?;
+        check_shape("the output's gradient", d_out.shape(), out.shape())?;
+        check_shape("the log-sum-exp", log_sum_exp.shape(), [rows, heads, tokens])?;
+        let aligned_inputs = form.aligned_inputs && is_aligned(out) && is_aligned(d_out);
+        Ok((sizes, Form { aligned_inputs, aligned_outputs: true, ..form }))
+    }
+
     /// Puts the backward pass on a stream. The batch and the `inputs` are those of the forward pass.
     pub fn run<'a>(
         &self,
         stream: &Stream,
         batch: Batch<'a, T>,
         inputs: impl Argument<'a, I>,
+        saved: Saved<T>,
+        gradients: Gradients<T>,
+    ) -> Result<()> {
+        let (sizes, form) = self.saved_form(&batch, saved)?;
+        self.launch(stream, (self.choose(sizes, form)?, sizes, form), batch, Arguments::new(inputs), saved, gradients)
+    }
+
+    /// Times the candidates on a batch and dense gradients of its own, and gives them from the fastest on. Each must first
+    /// agree with the default. This plan then uses the fastest for such batches, and it is saved for later ones.
+    pub fn tune<'a>(
+        &mut self,
+        stream: &Stream,
+        batch: Batch<'a, T>,
+        inputs: impl Argument<'a, I>,
+        saved: Saved<T>,
+    ) -> Result<Vec<Ranked<BackwardConfig>>> {
+        let ((sizes, form), inputs) = (self.saved_form(&batch, saved)?, Arguments::new(inputs));
+        let (candidates, device) = (self.model(form).backward_candidates(self.in_any_order), &self.compiled.device);
+        let shapes = [batch.q, batch.k, batch.v].map(|tensor| tensor.shape());
+        let lens = shapes.map(|shape| volume(&shape));
+        let (mut all, mut outcome) = (stream.alloc([lens.iter().sum()])?, Outcome::new());
+        let run = |&config: &BackwardConfig, all: &mut Tensor<T>| {
+            let [dq, rest] = all.view_mut().split_at(0, lens[0])?;
+            let [dk, dv] = rest.split_at(0, lens[1])?;
+            let gradients = Gradients::new(dq.reshape(shapes[0])?, dk.reshape(shapes[1])?, dv.reshape(shapes[2])?);
+            self.launch(stream, (config, sizes, form), batch, inputs.clone(), saved, gradients)
+        };
+        let ranking = rank(device, stream, candidates, &mut all, run, |all, run| outcome.check(stream, all, run))?;
+        self.tuned.save(device, sizes, form, ranking[0].config)?;
+        Ok(ranking)
+    }
+
+    fn launch<'a>(
+        &self,
+        stream: &Stream,
+        (config, Sizes { sequences, .. }, form): (BackwardConfig, Sizes, Form),
+        batch: Batch<'a, T>,
+        inputs: Arguments<'a, I>,
         Saved { out, log_sum_exp, d_out }: Saved<T>,
         Gradients { tensors: [dq, mut dk, mut dv], workspace }: Gradients<T>,
     ) -> Result<()> {
-        let (Self { attention, compiled, .. }, (sizes @ Sizes { sequences, .. }, form)) = (self, self.form(&batch)?);
-        let (layer, [rows, tokens, heads, _]) = (&attention.layer, batch.q.shape());
-        check_shape("the output", out.shape(), [rows, tokens, heads, layer.sizes[1]])?;
-        check_shape("the output's gradient", d_out.shape(), out.shape())?;
-        check_shape("the log-sum-exp", log_sum_exp.shape(), [rows, heads, tokens])?;
+        let (Self { attention, compiled, .. }, layer) = (self, &self.attention.layer);
         for (name, gradient, tensor) in [("dq", &dq, batch.q), ("dk", &dk, batch.k), ("dv", &dv, batch.v)] {
             check_shape(name, gradient.shape(), tensor.shape())?;
         }
-        let form = Form {
-            aligned_inputs: form.aligned_inputs && is_aligned(out) && is_aligned(d_out),
-            aligned_outputs: [&dq, &dk, &dv].iter().all(|gradient| is_aligned(gradient.view())),
-            ..form
-        };
-        let (config, inputs) = (self.choose(sizes, form)?, Arguments::new(inputs));
+        let form = Form { aligned_outputs: [&dq, &dk, &dv].iter().all(|gradient| is_aligned(gradient.view())), ..form };
         if sequences == 0 {
             return Ok(());
         }

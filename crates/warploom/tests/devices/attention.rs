@@ -27,7 +27,7 @@ pub fn add(suite: &mut Suite) {
         every_configuration_is_right_or_refused,
     );
     add!(suite.targets(&[Target::SM_89]), the_widest_heads_fit_a_consumer_card);
-    add!(suite.both(), mistakes_are_named);
+    add!(suite.both(), later_plans_use_what_was_tuned, mistakes_are_named);
     for target in TIERS {
         add!(
             suite.gpu(target),
@@ -255,6 +255,22 @@ fn every_candidate_is_right(device: &Device) -> Outcome {
         ..case.clone()
     });
     std::thread::scope(|scope| cases.for_each(|case| _ = scope.spawn(move || case.run(device).unwrap())));
+    Ok(())
+}
+
+fn later_plans_use_what_was_tuned(device: &Device) -> Outcome {
+    let (stream, shape) = (&device.stream()?, [1, 20, 1, 40]);
+    let x = stream.upload(&Vec::from_iter((0..800).map(|at| f16::from_f64(f64::from(at).sin()))), shape)?;
+    let (attention, batch) = (Attention::new(1, 40), Batch::new(&x, &x, &x));
+    let (mut forward, mut backward) = (attention.clone().build(device)?, attention.clone().backward(device)?);
+    let fastest = forward.tune(stream, batch, ())?[0].config;
+    assert_eq!([forward.config(&batch)?, attention.clone().build(device)?.config(&batch)?], [fastest; 2]);
+
+    let (mut out, mut logarithms) = (stream.alloc(shape)?, stream.alloc([1, 1, 20])?);
+    forward.run(stream, batch, (), Output::new(&mut out).log_sum_exp(&mut logarithms))?;
+    let ranking = backward.tune(stream, batch, (), Saved::new(&out, &logarithms, &x))?;
+    assert_eq!(ranking.len(), backward.candidates(&batch)?.len());
+    assert_eq!([backward.config(&batch)?, attention.backward(device)?.config(&batch)?], [ranking[0].config; 2]);
     Ok(())
 }
 
