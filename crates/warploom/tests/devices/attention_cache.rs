@@ -74,9 +74,11 @@ fn bad_pages_and_lengths_read_nothing(device: &Device) -> Outcome {
         |[page, ..]| if page % 3 == 0 { f64::NAN } else { 1.0 },
     );
     let (cache, q) = (all.view().slice(0, 1..3)?, stream.zeros([1, 1, 1, 16])?);
-    for (pages, length, expected) in [([0, 2], 16, 0.5), ([u32::MAX, 1], 16, 0.5), ([1, 0], 17, 1.0)] {
+    for (pages, length, expected) in
+        [([0, 2], 16, 0.5), ([u32::MAX, 1], 16, 0.5), ([2, u32::MAX], 64, 0.0), ([1, 0], 65, 1.0)]
+    {
         let (pages, lengths, mut out) =
-            (stream.upload(&pages, [1, 2])?, stream.upload(&[length], [1])?, stream.alloc(q.shape())?);
+            (stream.upload(&pages.repeat(4), [1, 8])?, stream.upload(&[length], [1])?, stream.alloc(q.shape())?);
         plan.run(stream, Batch::new(&q, cache, cache).pages(&pages).key_lengths(&lengths), (), &mut out)?;
         assert!(matches!(stream.synchronize(), Err(Error::Fault(_))));
         assert_eq!(stream.download(&out)?, [bf16::from_f32(expected); 16]);
