@@ -39,7 +39,7 @@ pub(in crate::attention) fn attention_hopper<T: Half, C: Float, I>(
 
     let feed = Feed::new(config, true);
     if form.page.is_some() && config.teams()[0] == 2 {
-        feed.steps.set_producer_registers(56);
+        feed.steps.set_producer_registers(72);
     }
     // The queries stay in registers if those have room, and their buffer is then free for the next ones.
     let needed = config.registers_for(columns + (3 * tile_keys + multiplied(key_size)) / 2) + 48;
