@@ -1,6 +1,6 @@
 //! Attention's default kernels, for each size of head that changes them, and in each form on one size.
 
-use warploom::ops::attention::{Align, Attention, Batch, CacheMut, Gradients, Mask, Output, Saved};
+use warploom::ops::attention::{Align, Attention, BackwardConfig, Batch, CacheMut, Gradients, Mask, Output, Saved};
 use warploom::ops::warm;
 use warploom::prelude::{Device, Target, bf16, e4m3};
 
@@ -30,7 +30,10 @@ pub(super) fn kernels(device: &Device) -> Result<Named> {
                 Output::new(&mut out).log_sum_exp(&mut logarithms),
             )?;
             let (plan, saved) = (attention.backward(device)?, Saved::new(&x, &logarithms, &x));
-            let plan = if in_any_order { plan.in_any_order() } else { plan };
+            let plan = plan.in_any_order();
+            let is_wanted = |config: &BackwardConfig| config.queries.is_none() == in_any_order;
+            let Some(config) = plan.candidates(&batch)?.into_iter().find(is_wanted) else { return Ok(()) };
+            let plan = plan.with_config(config);
             plan.run(stream, batch, (), saved, Gradients::new(&mut dq, &mut dk, &mut dv))
         };
         warm(stream, || {

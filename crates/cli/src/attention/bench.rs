@@ -69,7 +69,8 @@ impl<T: Half> Entrant<T, T> for Backward<T> {
         let any = || workload.backward(device, true);
         let mut configs = workload.chosen::<BackwardConfig>(|| asked()?.candidates(&batch))?;
         if configs.is_empty() {
-            configs.extend([asked()?.config(&batch)?, any()?.config(&batch)?]);
+            configs.push(asked()?.config(&batch)?);
+            configs.extend(any()?.candidates(&batch)?.into_iter().find(|config| config.queries.is_none()));
             configs.dedup();
         }
         let entrant = |config: BackwardConfig| {

@@ -79,8 +79,8 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
         Self { attention, config: None, in_any_order: false, tuned, compiled, workspace }
     }
 
-    /// Lets blocks add up the queries' gradients in whatever order they finish, where that is faster. Those gradients'
-    /// last bits then differ from run to run.
+    /// Allows the configurations whose blocks add up the queries' gradients in whatever order they finish. Those gradients'
+    /// last bits then differ from run to run. One is used where [tuning](Self::tune) found it the fastest, or if it is given.
     #[must_use]
     pub fn in_any_order(self) -> Self {
         let tuned = Tuned::read::<T>(&self.compiled.device, "backward-any-order", &self.attention.layer);
@@ -110,7 +110,7 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
             return self.check(config, form);
         }
         let tuned = self.tuned.get(sizes, form).and_then(|config| self.check(config, form).ok());
-        Ok(tuned.unwrap_or_else(|| self.model(form).backward(self.in_any_order)))
+        Ok(tuned.unwrap_or_else(|| self.model(form).backward()))
     }
 
     fn check(&self, config @ BackwardConfig { keys, queries }: BackwardConfig, form: Form) -> Result<BackwardConfig> {

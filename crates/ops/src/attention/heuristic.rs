@@ -256,22 +256,12 @@ impl Model<'_> {
         timed.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(portable([16, 16], [1, 1], 2), |(config, _)| config)
     }
 
-    pub(super) fn backward(&self, in_any_order: bool) -> BackwardConfig {
+    pub(super) fn backward(&self) -> BackwardConfig {
         let first = |pass| {
             let wide = self.first(pass, self.hoppers(pass, 2, &[128, 64, 32]));
             wide.or(self.first(pass, self.portables())).unwrap_or(portable([16, 16], [1, 1], 2))
         };
-        let adding = Pass::Keys { adds_queries: true };
-        match self
-            .hoppers(adding, 2, &[128, 64])
-            .into_iter()
-            .find(|&config| in_any_order && self.is_roomy(adding, config))
-        {
-            Some(keys) => BackwardConfig { keys, queries: None },
-            None => {
-                BackwardConfig { keys: first(Pass::Keys { adds_queries: false }), queries: Some(first(Pass::Queries)) }
-            }
-        }
+        BackwardConfig { keys: first(Pass::Keys { adds_queries: false }), queries: Some(first(Pass::Queries)) }
     }
 
     /// All of one kernel's that are worth a trial.
@@ -317,14 +307,16 @@ impl Model<'_> {
 
     /// The default, and then that with each other choice for one of its kernels.
     pub(super) fn backward_candidates(&self, in_any_order: bool) -> Vec<BackwardConfig> {
-        let ordered = self.backward(false);
+        let ordered = self.backward();
         let keys =
             self.trials(Pass::Keys { adds_queries: false }).into_iter().map(|keys| BackwardConfig { keys, ..ordered });
         let queries =
             self.trials(Pass::Queries).into_iter().map(|queries| BackwardConfig { queries: Some(queries), ..ordered });
-        let adding = self.trials(Pass::Keys { adds_queries: true }).into_iter().filter(|_| in_any_order);
+        let pass = Pass::Keys { adds_queries: true };
+        let best = self.hoppers(pass, 2, &[128, 64]).into_iter().find(|&config| self.is_roomy(pass, config));
+        let adding = best.into_iter().chain(self.trials(pass)).filter(|_| in_any_order);
         distinct(
-            self.backward(in_any_order),
+            ordered,
             adding.map(|keys| BackwardConfig { keys, queries: None }).chain(keys).chain(queries).collect(),
         )
     }

@@ -210,8 +210,13 @@ fn dropout_is_seeded_and_the_same_backward(device: &Device) -> Outcome {
 }
 
 fn gradients_may_be_added_in_any_order(device: &Device) -> Outcome {
-    let backward = Some(Pass { in_any_order: true, config: None });
+    let adding = |tile: &str| {
+        let config = format!("{tile},stages=2,band=3,warpgroups=2,buffers=1").parse().unwrap();
+        Some(Pass { in_any_order: true, config: (device.target() == Target::SM_90A).then_some(config) })
+    };
+    let backward = adding("128x64");
     Case { heads: [1, 1], sizes: [128, 32], mask: CAUSAL, backward, ..Case::new(70, 140) }.run(device)?;
+    let backward = adding("128x128");
     Case { lengths: vec![[9, 130], [131, 5]], storage: [Storage::Packed; 2], backward, ..Case::new(0, 0) }
         .run(device)?;
     Ok(())
