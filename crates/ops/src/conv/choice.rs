@@ -255,7 +255,13 @@ impl Chooser {
         };
         timed.sort_by(|a, b| a.0.total_cmp(&b.0));
         timed.dedup_by_key(|(_, config)| *config);
-        timed.into_iter().filter_map(|(_, config)| self.check(config).ok()).take(CANDIDATES).collect()
+        let mut configs = Vec::from_iter(timed.into_iter().filter_map(|(_, config)| self.check(config).ok()));
+        // The unstaged cycles are not fitted to measurements, so only tuning prefers that form.
+        if let Some(staged) = configs.iter().position(|config| !matches!(config, Config::Gemm(_, Form::Unstaged))) {
+            configs[..=staged].rotate_right(1);
+        }
+        configs.truncate(CANDIDATES);
+        configs
     }
 
     /// What the tuning file's names for the problem start with.
