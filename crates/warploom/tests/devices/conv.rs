@@ -25,6 +25,7 @@ pub fn add(suite: &mut Suite) {
         other_types_are_right,
         epilogues_are_fused,
         shifted_gradients_are_right,
+        unstaged_products_are_right,
         random_candidates_are_right,
     );
     add!(
@@ -249,6 +250,12 @@ fn shifted_gradients_are_right(device: &Device) -> Outcome {
     };
     Case::new(uneven, 2, [16, 24]).check::<bf16, f32, 4>(device, Pass::Weight, &configs)?;
     Case::new(Geometry::even(1, [70, 4, 1, 2]), 1, [40, 72]).check::<bf16, f32, 3>(device, Pass::Weight, &configs)
+}
+
+fn unstaged_products_are_right(device: &Device) -> Outcome {
+    let unstaged = |tile| format!("{tile},stages=2,band=1,warps=2x1,unstaged").parse().map(Some);
+    let configs = [unstaged("64x64x32")?, unstaged("64x32x16")?];
+    Case::new(Geometry::even(2, [19, 7, 2, 3]), 1, [3, 40]).check::<bf16, bf16, 4>(device, Pass::Forward, &configs)
 }
 
 fn random_candidates_are_right(device: &Device) -> Outcome {
