@@ -236,8 +236,11 @@ impl Pipeline {
             (0..teams).for_each(|team| init((turn_barriers + team * MBARRIER_BYTES).into(), warps));
             trace::push(Op::Fence(Fence::MbarrierInit));
         });
-        let meet = || if cluster > 1 { trace::push(Op::ClusterBarrier { relaxed: true }) } else { sync_block() };
-        meet();
+        if cluster > 1 {
+            trace::push(Op::ClusterBarrier { relaxed: true })
+        } else {
+            sync_block()
+        }
 
         let (consuming, warpgroup) = (warpgroups * teams, warp_index() / WARPS_PER_GROUP);
         let set_registers = |is_consumer: bool| {
@@ -264,9 +267,9 @@ impl Pipeline {
         });
         role.set(None);
         trace::refuse_exits("a thread cannot exit before or inside `specialize`: the others rely on it");
-        // A block must outlive its peers' arrivals at its barriers.
+        // A block must outlive its peers' arrivals at its barriers. A relaxed barrier could overtake them.
         if cluster > 1 {
-            meet();
+            trace::push(Op::ClusterBarrier { relaxed: false });
         }
     }
 

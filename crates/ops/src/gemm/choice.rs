@@ -54,9 +54,14 @@ pub(super) struct Choices {
 
 impl Choices {
     pub(super) fn new(device: &Device, model: Model, problem: Problem, types: &str) -> Result<Self> {
-        let (Problem { n, k, transposed, is_grouped, .. }, kind) = (problem, ["gemm", "grouped-gemm"]);
+        let Problem { n, k, transposed, is_grouped, may_split, .. } = problem;
+        let kind = match (is_grouped, may_split) {
+            (true, _) => "grouped-gemm",
+            (false, true) => "gemm",
+            (false, false) => "invariant-gemm",
+        };
         let layout = String::from_iter(transposed.map(|transposed| if transposed { 't' } else { 'n' }));
-        let name = format!("{} {types} {layout} n={n} k={k} {} ", kind[usize::from(is_grouped)], model.epilogue_name());
+        let name = format!("{kind} {types} {layout} n={n} k={k} {} ", model.epilogue_name());
         let check = |config: Config| {
             ensure!(problem.may_split || config.splits == 1, "gemm", "{config}: this plan never splits K");
             model.check(config)

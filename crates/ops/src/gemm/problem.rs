@@ -114,7 +114,8 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Gemm<T, I, O, F> {
     }
 
     /// Never splits K. A row of the output then has the same bits whatever other rows are run with it, and a problem
-    /// with few tiles and a long K is slower.
+    /// with few tiles and a long K is slower. Types other than `bf16` and `f16` are refused, since their configurations
+    /// add in different orders.
     pub fn batch_invariant(mut self) -> Self {
         self.problem.may_split = false;
         self
@@ -132,6 +133,8 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Gemm<T, I, O, F> {
         ensure!(n.max(k) <= MAX_SIZE, "gemm", "N is {n} and K is {k}, and the limit is {MAX_SIZE}");
         ensure!(target.has(Feature::Mma), "gemm", "it needs sm_80 or later, and the target is {target}");
         ensure!(n.is_multiple_of(gates as usize), "gemm", "a gated epilogue halves N, which is {n}");
+        let (factor, is_invariant) = (self.arithmetic().factor, !self.problem.may_split && !self.problem.is_grouped);
+        ensure!(!is_invariant || factor.bits() == 16, "gemm", "a batch-invariant plan takes bf16 or f16, not {factor}");
         self.format.check(n, k, gates)?;
         Plan::new(self, device)
     }
@@ -151,6 +154,8 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Gemm<T, I, O, F> {
         // The second half of a gated B must start on a vector, which it always does if K is contiguous.
         let is_ragged = self.fusion.gates() > 1 && !(self.columns() * size_of::<F::B>()).is_multiple_of(16);
         let [a, b] = self.problem.transposed;
+        // A group starts at any row, so the rows of a grouped A must not be the contiguous axis.
+        let a = a && !self.problem.is_grouped;
         self.format.arithmetic(
             [a, b || is_ragged].map(|transposed| if transposed { Order::ColumnMajor } else { Order::RowMajor }),
         )

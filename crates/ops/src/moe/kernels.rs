@@ -54,7 +54,8 @@ pub(super) fn moe_route<L: Float>(logits: In<L, 2>, experts: Out<u32, 2>, weight
         let total = [of_all, weight][usize::from(moe.renormalizes)].warp_reduce(|a, b| a + b);
         if lane < chosen {
             experts[(token, lane)] = mine;
-            weights[(token, lane)] = weight / total;
+            // A token whose logits are all −∞ goes to no expert.
+            weights[(token, lane)] = (greatest == f32::NEG_INFINITY).select(0.0, weight / total);
         }
     }
 }

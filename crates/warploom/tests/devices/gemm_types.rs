@@ -35,7 +35,10 @@ fn a_long_sum_of_8_bit_floats_is_accurate(device: &Device) -> Outcome {
     let (stream, rng, [m, n, k]) = (&device.stream()?, &mut Rng::with_seed(1), [64, 32, 16_384]);
     let [a, b] = [m, n].map(|rows| Matrix::<e4m3>::new(stream, [rows, k], Lie::Dense, |_, _| rng.f64()));
     let mut out = Matrix::poisoned(stream, [m, n], Lie::Dense);
-    let plan = Gemm::<e4m3>::linear(n, k).epilogue(|acc: Tile<f32>| acc).batch_invariant().build(device)?;
+    let gemm = Gemm::<e4m3>::linear(n, k).epilogue(|acc: Tile<f32>| acc);
+    let mut whole = gemm.clone().build(device)?.config(1, m)?;
+    whole.splits = 1;
+    let plan = gemm.config(whole).build(device)?;
     plan.run(stream, a.view(), b.view(), (), out.view_mut())?;
     let reference = Reference::product(a.host(false), b.host(true), k);
     let error =

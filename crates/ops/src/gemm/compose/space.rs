@@ -74,8 +74,21 @@ impl Model {
                     && (strip * self.arithmetic.b_bits / 8).is_multiple_of(1 << line.trailing_zeros().min(7))
             }
         };
-        let has_room = self.aligned || config.sum_registers(self.sum_bytes()) <= 128;
-        has_room && can_cut && self.check(*config).is_ok()
+        config.sum_registers(self.sum_bytes()) <= self.room(config) && can_cut && self.check(*config).is_ok()
+    }
+
+    /// The registers that a thread's sums may take before it spills.
+    fn room(&self, config: &Config) -> u32 {
+        let (arithmetic, reads) = (&self.arithmetic, self.epilogue.bytes > 0.0);
+        let converts = arithmetic.has_short_sums() || arithmetic.b_bits < arithmetic.factor.bits();
+        let is_tight = config.warps() > 8 || config.specialized().is_none();
+        match self.target.has(Feature::Wgmma) {
+            false if arithmetic.block.is_some() => 32,
+            false if converts => 64,
+            _ if !self.aligned && reads && is_tight => 64,
+            _ if !self.aligned || reads || self.epilogue.operations > 2.0 => 128,
+            _ => u32::MAX,
+        }
     }
 
     /// Those worth trying for a B of so many columns, with K not split. With `direct` there are direct ones too.
@@ -98,8 +111,9 @@ impl Model {
             configs.retain(|config| config.stages >= 3);
             configs.dedup();
         } else {
-            let half =
-                if self.arithmetic.block.is_some() { line } else { (line / 2).max(256 / self.arithmetic.b_bits) };
+            // Block scales and quantised weights take a whole line at a step.
+            let is_whole = self.arithmetic.block.is_some() || self.arithmetic.b_bits < self.arithmetic.factor.bits();
+            let half = if is_whole { line } else { line / 2 };
             configs.extend([
                 portable([128, 128], half, [2, 2], 4),
                 portable([128, 128], half, [2, 4], 3),
