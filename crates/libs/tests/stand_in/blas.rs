@@ -50,7 +50,7 @@ fn a_planned_product_checks_its_lengths_and_types() -> Result<()> {
     assert_refused("only fp8", || plan.run(&s, Inputs::new(&a, &a).scales(&a, &a), &mut d));
 
     let along_k = Problem { transpose_b: true, ..plain };
-    assert_refused("cannot multiply f64 by f64", || library.matmul::<f64>(&s, &plain));
+    assert_refused("cannot multiply f64 by f64", || library.mixed_matmul::<f64, f64, f32>(&s, &plain));
     assert_refused("cannot multiply F8E5M2", || library.mixed_matmul::<F8E5M2, F8E5M2, f32>(&s, &along_k));
     assert_refused("`transpose_b` alone", || library.mixed_matmul::<F8E4M3, F8E4M3, f32>(&s, &plain));
     assert_refused("no bias", || library.mixed_matmul::<F8E4M3, F8E4M3, f32>(&s, &Problem { bias: true, ..along_k }));
