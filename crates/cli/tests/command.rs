@@ -44,7 +44,11 @@ impl Folder {
 
     fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_warploom"));
-        command.args(arguments.split(' ')).env("CUDA_VISIBLE_DEVICES", "").current_dir(&self.0);
+        command
+            .args(arguments.split(' '))
+            .env("CUDA_VISIBLE_DEVICES", "")
+            .env("WARPLOOM_TUNING_FILE", "t.json")
+            .current_dir(&self.0);
         command
     }
 
@@ -215,6 +219,29 @@ fn a_mistake_in_a_suite_fails_it_and_keeps_what_was_measured() {
 }
 
 #[test]
+fn a_tuned_suite_is_used_and_a_damaged_file_is_reported() {
+    let folder = Folder::new();
+    let suite = r#"[{"name": "g", "op": "gemm", "dtype": "f16", "m": 3, "n": 16, "k": 32},
+        {"name": "p", "op": "max_pool2d", "dtype": "f32", "channels": 4, "size": 6, "window": 2}]"#;
+    fs::write(folder.path("suite.json"), suite).unwrap();
+    fs::write(folder.path("t.json"), "{").unwrap();
+    let warned = folder.command("bench --suite suite.json").output().unwrap();
+    assert!(warned.status.success() && String::from_utf8_lossy(&warned.stderr).contains("t.json: it is damaged"));
+
+    let tuned = folder.json("tune --suite suite.json");
+    let mut file = fs::read_to_string(folder.path("t.json")).unwrap();
+    // No model picks these.
+    let odd = ["32x16x16,stages=5,band=3,warps=2x1", "threads=96,channels=2"];
+    for (saved, odd) in tuned["saved"].as_array().unwrap().iter().zip(odd) {
+        assert!(saved["us"].as_f64() <= saved["default_us"].as_f64(), "{saved}");
+        file = file.replace(saved["config"].as_str().unwrap(), odd);
+    }
+    fs::write(folder.path("t.json"), file).unwrap();
+    let rows = &folder.json("bench --suite suite.json")["rows"];
+    assert_eq!([&rows[0]["config"], &rows[1]["config"]], odd);
+}
+
+#[test]
 fn each_row_operator_is_checked_and_timed() {
     let folder = Folder::new();
     for operator in ["softmax", "layer-norm", "rms-norm", "row-sum", "transpose", "copy"] {
@@ -282,11 +309,7 @@ fn attention_is_checked_and_timed() {
 #[test]
 fn a_tuned_attention_is_used_for_like_sizes() {
     let folder = Folder::new();
-    let report = |arguments: &str| {
-        let mut command = folder.command(&format!("{arguments} --head-dim 16 --q-len 1 --target sm_89 --json"));
-        serde_json::from_slice::<Value>(&command.env("WARPLOOM_TUNING_FILE", "t.json").output().unwrap().stdout)
-            .unwrap()
-    };
+    let report = |arguments: &str| folder.json(&format!("{arguments} --head-dim 16 --q-len 1 --target sm_89"));
     let saved = report("tune attention --kv-len 100")["saved"][0]["config"].clone();
     // No model picks this one.
     let (file, odd) = (fs::read_to_string(folder.path("t.json")).unwrap(), "16x48,stages=5,band=3,warps=1x3,splits=2");
@@ -327,11 +350,7 @@ fn convolutions_are_checked_timed_and_tuned() {
     assert_eq!(folder.json("bench pool --size 9 --window 3 --padding 1")["rows"][0]["error"], 0.0);
     assert!(folder.run("inspect conv --emit ptx").unwrap().contains(".im2col"));
 
-    let report = |verb: &str| {
-        let mut command = folder.command(&format!("{verb} {sizes} --groups 4 --json"));
-        serde_json::from_slice::<Value>(&command.env("WARPLOOM_TUNING_FILE", "t.json").output().unwrap().stdout)
-            .unwrap()
-    };
+    let report = |verb: &str| folder.json(&format!("{verb} {sizes} --groups 4"));
     let saved = report("tune")["saved"][0]["config"].clone();
     let file = fs::read_to_string(folder.path("t.json")).unwrap();
     fs::write(folder.path("t.json"), file.replace(saved.as_str().unwrap(), "direct=1x2")).unwrap();

@@ -4,7 +4,7 @@ use std::sync::{Mutex, PoisonError};
 
 use warploom_runtime::lang::Element;
 use warploom_runtime::lang::ir::Type;
-use warploom_runtime::{Borrow, Result, Stream, Tensor, TensorViewMut};
+use warploom_runtime::{Borrow, Result, Stream, Tensor, TensorViewMut, ensure};
 
 use crate::rows::Operand;
 
@@ -40,6 +40,23 @@ impl<T: Element> Workspace<T> {
 }
 
 impl Workspace {
+    /// Lends `len` bytes or more: the caller's, if any are `given`.
+    pub(crate) fn lend_unless(
+        &self,
+        given: Option<TensorViewMut<u8>>,
+        operation: &'static str,
+        stream: &Stream,
+        len: usize,
+        work: impl FnOnce(TensorViewMut<u8>) -> Result<()>,
+    ) -> Result<()> {
+        let Some(given) = given else { return self.lend(stream, len, work) };
+        let [has] = given.shape();
+        ensure!(has >= len, operation, "the workspace has {has} bytes, and this run needs {len}");
+        let is_fit = given.view().is_dense() && given.view().address().is_multiple_of(16);
+        ensure!(is_fit, operation, "the workspace must be dense, and start on 16 bytes");
+        work(given)
+    }
+
     /// Lends a dense tensor of one shape for each of these types.
     pub(crate) fn tensors(
         &self,

@@ -262,6 +262,23 @@ impl<'a, T: Element, const R: usize> TensorViewMut<'a, T, R> {
     }
 }
 
+impl<'a> TensorViewMut<'a, u8> {
+    /// Dense bytes as elements of another type, whose size they must start and end on: for carving up a workspace.
+    pub fn cast<T: Element>(self) -> Result<TensorViewMut<'a, T>> {
+        let (bytes, size) = (self.0, size_of::<T>());
+        let fits = bytes.is_dense() && bytes.len().is_multiple_of(size) && bytes.address().is_multiple_of(size as u64);
+        ensure!(fits || bytes.is_empty(), "cast", "these bytes are not a dense run of aligned elements of {}", T::TYPE);
+        let (elements, offset) = match bytes.elements {
+            Elements::Gpu(buffer) => {
+                let span = if bytes.is_empty() { 0..0 } else { bytes.span() };
+                (Elements::Gpu(buffer.slice(span)?.cast()?), 0)
+            }
+            Elements::Simulated(memory) => (Elements::Simulated(memory), bytes.offset / size),
+        };
+        Ok(TensorViewMut(TensorView { elements, offset, shape: [bytes.len() / size], strides: [1] }))
+    }
+}
+
 impl<T: Element> TensorViewMut<'_, T, 2> {
     /// The transpose.
     #[must_use]

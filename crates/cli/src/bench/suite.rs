@@ -88,7 +88,7 @@ impl Workload {
             Self::Attention(workload) => workload.enlist(device),
             Self::Conv(workload) => workload.enlist(device),
             Self::Rows(workload) => workload.enlist(device),
-            Self::Pool(_) => bail!("pooling has one configuration, so there is nothing to tune"),
+            Self::Pool(workload) => workload.enlist(device),
         }
     }
 
@@ -97,7 +97,7 @@ impl Workload {
             Self::Gemm(workload) => workload.bench(timer),
             Self::Attention(workload) => workload.bench(timer),
             Self::Conv(workload) => workload.bench(timer),
-            Self::Pool(workload) => workload.bench(timer).map(|row| vec![row]),
+            Self::Pool(workload) => workload.bench(timer),
             Self::Rows(workload) => workload.bench(timer),
         };
         rows.with_context(|| self.name().to_owned())

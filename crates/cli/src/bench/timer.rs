@@ -55,7 +55,7 @@ impl Timer {
         Ok(Self { stopwatch: Stopwatch::new(&device, &stream)?, device, stream, effort, l2_bytes })
     }
 
-    /// Sets of tensors, whose inputs have so many bytes, enough to keep each other out of the cache.
+    /// Sets of tensors of so many bytes, enough to keep each other out of the cache.
     pub fn sets<S>(&self, new: impl Fn() -> Result<S>, bytes: impl Fn(&S) -> usize) -> Result<Vec<S>> {
         let first = new()?;
         let count = self

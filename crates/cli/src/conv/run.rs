@@ -1,16 +1,16 @@
 //! `warploom run conv`.
 
-use anyhow::{Result, bail, ensure};
-use clap::{Args, ValueEnum};
-use warploom::lang::ir::Type;
+use anyhow::{Result, ensure};
+use clap::Args;
 use warploom::ops::conv::{Conv, Pass, Shape};
-use warploom::prelude::{Activation, Factor, Float, PerColumn, Tile, bf16, f16};
+use warploom::prelude::{Activation, Factor, Float, PerColumn, Tile};
 
 use super::{Movement, count, fixed, with_rank};
 use crate::Report;
 use crate::device::DeviceOptions;
 use crate::files::{HostTensor, TensorPath};
 use crate::gemm::ActivationName;
+use crate::rows::{Dtype, with_type};
 
 #[derive(Args)]
 #[command(after_help = super::HELP)]
@@ -40,14 +40,6 @@ pub struct Run {
     out: TensorPath,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Dtype {
-    Bf16,
-    F16,
-    F32,
-    F64,
-}
-
 impl Run {
     pub fn run(self, device: &DeviceOptions) -> Result<Report> {
         self.out.check_as_output()?;
@@ -68,14 +60,8 @@ impl Run {
         if let (Some(path), Some(HostTensor { shape, .. })) = (&self.bias, &bias) {
             ensure!(shape[..] == [out_channels], "--bias {path} has shape {shape:?}, and must have [{out_channels}]");
         }
-        let compute = match (self.dtype, x.ty) {
-            (Some(Dtype::Bf16), _) | (None, Type::BF16) => Self::compute::<bf16>,
-            (Some(Dtype::F16), _) | (None, Type::F16) => Self::compute::<f16>,
-            (Some(Dtype::F32), _) | (None, Type::F32) => Self::compute::<f32>,
-            (Some(Dtype::F64), _) | (None, Type::F64) => Self::compute::<f64>,
-            (None, other) => bail!("--x {} holds {other}, which conv does not take: convert with --dtype", self.x),
-        };
-        compute(&self, device, shape, [&x, &w], bias.as_ref(), &output)
+        let dtype = Dtype::or_of_x(self.dtype, &self.x, &x)?;
+        with_type!(dtype, T => self.compute::<T>(device, shape, [&x, &w], bias.as_ref(), &output))
     }
 
     fn compute<T: Factor<Sum: Float> + Float>(

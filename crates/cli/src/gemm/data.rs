@@ -88,7 +88,9 @@ impl<'a, A: Element, B: Element, O: Element> Inputs<'a, A, B, O> {
     /// Copies of the same tensors, enough to keep each other out of the cache.
     pub(super) fn sets(&self, timer: &Timer) -> Result<Vec<Set<A, B, O>>> {
         let bytes = |set: &Set<A, B, O>| {
-            size_of::<A>() * set.a.len() + size_of::<B>() * set.b.len() + size_of::<O>() * set.residual.len()
+            size_of::<A>() * set.a.len()
+                + size_of::<B>() * set.b.len()
+                + size_of::<O>() * (set.residual.len() + set.out.len())
         };
         let mut sets = timer.sets(|| Set::new(self.workload, &timer.stream), bytes)?;
         self.a.fill_all(timer, sets.iter_mut().map(|set| &mut set.a))?;

@@ -1,12 +1,12 @@
 //! `warploom bench pool`: checks a pooling of square images, then times it beside a copy of as many bytes.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use fastrand::Rng;
 use serde::Deserialize;
 use warploom::lang::ir;
 use warploom::ops::elementwise::Map;
-use warploom::ops::pool::{Pool, reference};
+use warploom::ops::pool::{Config, Pool, reference};
 use warploom::ops::{Channels, Real, Sliding, warm};
 use warploom::prelude::{Device, Stream, Tensor, Val};
 
@@ -45,6 +45,10 @@ pub struct Workload {
     #[arg(long, default_value_t = 0)]
     #[serde(default)]
     padding: usize,
+    /// A configuration, as `bench` prints it, in place of the default; `bench` takes several
+    #[arg(long = "config", value_name = "CONFIG")]
+    #[serde(skip)]
+    configs: Vec<Config>,
 }
 
 #[derive(Args)]
@@ -74,23 +78,25 @@ impl Workload {
         self.stride.unwrap_or(self.window)
     }
 
-    fn plan<T: Real>(&self, device: &Device) -> Pool<T> {
+    fn plan<T: Real>(&self, device: &Device, config: Option<Config>) -> Pool<T> {
         let sliding = Sliding::new([self.window]).stride([self.stride()]).padding([self.padding]);
-        Pool::new(device, self.kind.into(), sliding).channels(Channels::Last)
+        config
+            .into_iter()
+            .fold(Pool::new(device, self.kind.into(), sliding).channels(Channels::Last), Pool::with_config)
     }
 
     /// An input and an output.
     fn set<T: Real>(&self, device: &Device, stream: &Stream) -> Result<(Tensor<T, 4>, Tensor<T, 4>)> {
         let input = [self.batch.unwrap_or(1), self.size, self.size, self.channels];
-        let output = self.plan::<T>(device).output_shape(&input)?;
+        let output = self.plan::<T>(device, None).output_shape(&input)?;
         Ok((stream.alloc(input)?, stream.alloc(fixed(&output))?))
     }
 
-    pub fn bench(&self, timer: &Timer) -> Result<Row> {
+    pub fn bench(&self, timer: &Timer) -> Result<Vec<Row>> {
         with_type!(self.dtype, T => self.bench_as::<T>(timer))
     }
 
-    fn bench_as<T: Real>(&self, timer: &Timer) -> Result<Row> {
+    fn bench_as<T: Real>(&self, timer: &Timer) -> Result<Vec<Row>> {
         let (Timer { device, stream, .. }, rng) = (timer, &mut Rng::with_seed(0));
         let Self { size, window, channels, padding, .. } = *self;
         let mut sets = timer.sets(|| self.set::<T>(device, stream), |(x, _)| size_of::<T>() * x.len())?;
@@ -109,9 +115,15 @@ impl Workload {
         });
 
         let run = |plan: &Pool<T>, (x, out): &mut (Tensor<T, 4>, Tensor<T, 4>)| Ok(plan.run(stream, &*x, out)?);
-        let (plan, first_ms) = first_run(stream, || Ok(self.plan(device)), |plan| run(plan, &mut sets[0]))?;
-        let mut contestants = vec![timer.capture(&mut sets, |set| run(&plan, set))?];
-        let error = samples.check(timer, &contestants[0], &mut sets[0].1)?;
+        let (mut rows, mut contestants) = (Vec::new(), Vec::new());
+        for config in self.configs.iter().copied().map(Some).chain(self.configs.is_empty().then_some(None)) {
+            let (plan, first_ms) = first_run(stream, || Ok(self.plan(device, config)), |plan| run(plan, &mut sets[0]))?;
+            let (config, contestant) =
+                (plan.config(&sets[0].0)?.to_string(), timer.capture(&mut sets, |set| run(&plan, set))?);
+            let error = samples.check(timer, &contestant, &mut sets[0].1).with_context(|| config.clone())?;
+            contestants.push(contestant);
+            rows.push(Row { name: self.name.clone(), config, error, first_ms, ..Row::default() });
+        }
 
         // The copy reads half of the elements that the pooling moves, and writes the other half.
         let moved = sets[0].0.len() + sets[0].1.len();
@@ -126,8 +138,17 @@ impl Workload {
             contestants.push(timer.capture(&mut pairs, |(from, to)| Ok(copy.run(stream, &*from, to)?))?);
         }
         let times = timer.medians(&contestants)?;
-        let row = Row { name: self.name.clone(), config: "default".into(), error, first_ms, ..Row::default() };
-        Ok(row.timed(times[0], Rate::Bytes(moved * size_of::<T>()), times.get(1).map(|&us| ("copy".into(), us))))
+        let (rate, copy) = (Rate::Bytes(moved * size_of::<T>()), times.get(rows.len()).map(|&us| ("copy".into(), us)));
+        Ok(rows.into_iter().zip(times).map(|(row, us)| row.timed(us, rate, copy.clone())).collect())
+    }
+
+    /// Gives it the tuner's candidates as its configurations, and says what the tuning file calls it.
+    pub fn enlist(&mut self, device: &Device) -> Result<String> {
+        with_type!(self.dtype, T => {
+            let (plan, (x, _)) = (self.plan::<T>(device, None), self.set::<T>(device, &device.stream()?)?);
+            self.configs.splice(0..0, plan.candidates(&x)?);
+            Ok(plan.problem_name(&x)?)
+        })
     }
 
     /// The kernel of one run, on a device that has compiled no others.
@@ -135,7 +156,7 @@ impl Workload {
         let stream = &device.stream()?;
         with_type!(self.dtype, T => {
             let (x, mut out) = self.set::<T>(device, stream)?;
-            warm(stream, || self.plan(device).run(stream, &x, &mut out))?;
+            warm(stream, || self.plan(device, self.configs.first().copied()).run(stream, &x, &mut out))?;
         });
         Ok(device.compiled_kernels().iter().map(|kernel| kernel.ir().clone()).collect())
     }

@@ -6,7 +6,6 @@ use anyhow::{Result, bail};
 pub use bench::{Flags, Workload};
 use clap::{Args, ValueEnum};
 use serde::Deserialize;
-use warploom::lang::ir::Type;
 use warploom::ops::Real;
 use warploom::ops::pool::{Kind, Pool};
 
@@ -66,14 +65,7 @@ impl Run {
             (KindName::Avg, true) => bail!("--ignore-nan is for --kind max"),
             (name, false) => name.into(),
         };
-        let dtype = match (self.dtype, x.ty) {
-            (Some(dtype), _) => dtype,
-            (None, Type::BF16) => Dtype::Bf16,
-            (None, Type::F16) => Dtype::F16,
-            (None, Type::F32) => Dtype::F32,
-            (None, Type::F64) => Dtype::F64,
-            (None, other) => bail!("--x {} holds {other}, which pool does not take: convert with --dtype", self.x),
-        };
+        let dtype = Dtype::or_of_x(self.dtype, &self.x, &x)?;
         with_type!(dtype, T => self.compute::<T>(device, kind, &x))
     }
 

@@ -1,8 +1,7 @@
 //! `warploom run` of softmax, the norms and the reductions.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
-use warploom::lang::ir::Type;
 use warploom::ops::norm::{Extras, Norm};
 use warploom::ops::reduce::{self, IgnoreNan, Reduction};
 use warploom::ops::{InPlace, Real, softmax};
@@ -109,14 +108,7 @@ impl Files {
         self.out.check_as_output()?;
         let x = self.x.read("--x")?;
         ensure!(x.shape.len() <= RANK, "--x {} has {} axes, and the limit is {RANK}", self.x, x.shape.len());
-        let dtype = match (self.dtype, x.ty) {
-            (Some(dtype), _) => dtype,
-            (None, Type::BF16) => Dtype::Bf16,
-            (None, Type::F16) => Dtype::F16,
-            (None, Type::F32) => Dtype::F32,
-            (None, Type::F64) => Dtype::F64,
-            (None, other) => bail!("--x {} holds {other}: convert it with --dtype", self.x),
-        };
+        let dtype = Dtype::or_of_x(self.dtype, &self.x, &x)?;
         let device = device.open()?;
         Ok(Job { x, dtype, stream: device.stream()?, device })
     }

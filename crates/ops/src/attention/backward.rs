@@ -10,9 +10,9 @@ use super::compiled::Compiled;
 use super::heuristic::{Model, Pass};
 use super::kernels::{LINE, attention_key_gradients, attention_query_gradients, attention_round, attention_statistics};
 use super::plan::{lend, volume};
-use super::tuned::Tuned;
+use super::tuned::{self, suffix};
 use super::{Attention, BackwardConfig, Batch, Sizes};
-use crate::tuning::{Outcome, Ranked, rank};
+use crate::tuning::{Outcome, Ranked, Tuned, rank};
 use crate::workspace::Workspace;
 
 /// The gradients of an [`Attention`]'s queries, keys and values, ready to run on a device.
@@ -75,7 +75,7 @@ impl<'a, T> Gradients<'a, T> {
 impl<T: Half, I: Parameter + 'static> Backward<T, I> {
     pub(super) fn new(attention: Attention<T, I>, device: &Device) -> Self {
         let (compiled, workspace) = (Compiled::new(device), Workspace::default());
-        let tuned = Tuned::read::<T>(device, "backward", &attention.layer);
+        let tuned = tuned::read::<T, _>(device, "backward", &attention.layer);
         Self { attention, config: None, in_any_order: false, tuned, compiled, workspace }
     }
 
@@ -83,7 +83,7 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
     /// last bits then differ from run to run. One is used where [tuning](Self::tune) found it the fastest, or if it is given.
     #[must_use]
     pub fn in_any_order(self) -> Self {
-        let tuned = Tuned::read::<T>(&self.compiled.device, "backward-any-order", &self.attention.layer);
+        let tuned = tuned::read::<T, _>(&self.compiled.device, "backward-any-order", &self.attention.layer);
         Self { in_any_order: true, tuned, ..self }
     }
 
@@ -109,8 +109,19 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
         if let Some(config) = self.config {
             return self.check(config, form);
         }
-        let tuned = self.tuned.get(sizes, form).and_then(|config| self.check(config, form).ok());
+        let entry = self.tuned.get(|| suffix(sizes, form)).filter(|entry| self.check(entry.config, form).is_ok());
+        let tuned = entry.and_then(|entry| entry.compiled(|config| self.trace(config, form)));
         Ok(tuned.unwrap_or_else(|| self.model(form).backward()))
+    }
+
+    /// Traces the kernels that depend on a configuration, to see that they can be.
+    fn trace(&self, BackwardConfig { keys, queries }: BackwardConfig, form: Form) -> Result<()> {
+        let (attention, target) = (&self.attention, self.compiled.device.target());
+        for wanted in self.model(form).launches(keys, queries.is_none()) {
+            attention_key_gradients::trace(target, attention, keys, form, wanted)?;
+        }
+        queries.map(|queries| attention_query_gradients::trace(target, attention, queries, form)).transpose()?;
+        Ok(())
     }
 
     fn check(&self, config @ BackwardConfig { keys, queries }: BackwardConfig, form: Form) -> Result<BackwardConfig> {
@@ -132,7 +143,7 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
 
     /// What the tuning file calls a batch's problem.
     pub fn problem_name(&self, batch: &Batch<T>) -> Result<String> {
-        self.form(batch).map(|(sizes, form)| self.tuned.name(sizes, form))
+        self.form(batch).map(|(sizes, form)| self.tuned.name(suffix(sizes, form)))
     }
 
     /// The model's choice for a batch, and then the other configurations that are worth a trial.
@@ -192,7 +203,7 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
         let (candidates, device) = (self.model(form).backward_candidates(self.in_any_order), &self.compiled.device);
         let shapes = [batch.q, batch.k, batch.v].map(|tensor| tensor.shape());
         let lens = shapes.map(|shape| volume(&shape));
-        let (mut all, mut outcome) = (stream.alloc([lens.iter().sum()])?, Outcome::new());
+        let (mut all, mut outcome) = (stream.alloc([lens.iter().sum()])?, Outcome::of([T::TYPE]));
         let run = |&config: &BackwardConfig, all: &mut Tensor<T>| {
             let [dq, rest] = all.view_mut().split_at(0, lens[0])?;
             let [dk, dv] = rest.split_at(0, lens[1])?;
@@ -200,7 +211,7 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
             self.launch(stream, (config, sizes, form), batch, inputs.clone(), saved, gradients)
         };
         let ranking = rank(device, stream, candidates, &mut all, run, |all, run| outcome.check(stream, all, run))?;
-        self.tuned.save(device, sizes, form, ranking[0].config)?;
+        self.tuned.save(device, suffix(sizes, form), ranking[0].config)?;
         Ok(ranking)
     }
 

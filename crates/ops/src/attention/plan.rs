@@ -10,9 +10,9 @@ use super::batch::{DeviceBatch, Form, Optional, check_shape, is_aligned};
 use super::compiled::Compiled;
 use super::heuristic::{Model, Pass};
 use super::kernels::{attention_hopper, attention_merge, attention_portable, attention_share};
-use super::tuned::Tuned;
+use super::tuned::{self, suffix};
 use super::{Attention, Batch, Config, Sizes};
-use crate::tuning::{Outcome, Ranked, rank};
+use crate::tuning::{Outcome, Ranked, Tuned, rank};
 use crate::workspace::Workspace;
 
 /// How many times the workspace of the model's own choices a tuned one may take.
@@ -95,7 +95,7 @@ pub(super) fn volume(shape: &[usize]) -> usize {
 
 impl<T: Half, I: Parameter + 'static> Plan<T, I> {
     pub(super) fn new(attention: Attention<T, I>, device: &Device) -> Self {
-        let tuned = Tuned::read::<T>(device, "forward", &attention.layer);
+        let tuned = tuned::read::<T, _>(device, "forward", &attention.layer);
         Self { attention, config: None, tuned, compiled: Compiled::new(device), workspace: Workspace::default() }
     }
 
@@ -110,7 +110,7 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
         Model { layer: &self.attention.layer, form, target: device.target(), sms: device.sm_count() }
     }
 
-    fn choose(&self, sizes: Sizes, form: Form) -> Result<Config> {
+    fn choose<C: Float>(&self, sizes: Sizes, form: Form) -> Result<Config> {
         let model = self.model(form);
         if let Some(config) = self.config {
             return model.check(Pass::Forward, config);
@@ -120,13 +120,15 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
             let fits = || rows.saturating_mul(config.splits() as usize) <= TUNED_WORKSPACE * model.most_split_rows();
             model.check(Pass::Forward, *config).is_ok() && (config.splits() == 1 || fits())
         };
-        Ok(self.tuned.get(sizes, form).filter(suits).unwrap_or_else(|| model.forward(sizes)))
+        let entry = self.tuned.get(|| suffix(sizes, form)).filter(|entry| suits(&entry.config));
+        let tuned = entry.and_then(|entry| entry.compiled(|config| self.kernels::<C>(config, form)));
+        Ok(tuned.unwrap_or_else(|| model.forward(sizes)))
     }
 
     /// The configuration that it uses for a batch.
     pub fn config<C: Float>(&self, batch: &Batch<T, C>) -> Result<Config> {
         let (sizes, form) = batch.check(&self.attention.layer)?;
-        self.choose(sizes, form)
+        self.choose::<C>(sizes, form)
     }
 
     /// The model's choice for a batch, and then the other configurations that are worth a trial.
@@ -156,12 +158,14 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
         let Output { out, log_sum_exp, .. } = output.into();
         let (sizes, form) = self.check(&batch, &out, &log_sum_exp)?;
         let (configs, len) = match self.config {
-            Some(_) => (vec![self.choose(sizes, form)?], self.workspace_len(&batch)?),
+            Some(_) => (vec![self.choose::<C>(sizes, form)?], self.workspace_len(&batch)?),
             None => {
                 let model = self.model(form);
                 let own = model.forward_set().into_iter().flat_map(|config| [config, config.split(2)]);
-                let tuned =
-                    Vec::from_iter(self.tuned.all().filter(|&config| model.check(Pass::Forward, config).is_ok()));
+                let tuned = self.tuned.all().filter(|(_, entry)| model.check(Pass::Forward, entry.config).is_ok());
+                let tuned = Vec::from_iter(
+                    tuned.filter_map(|(_, entry)| entry.compiled(|config| self.kernels::<C>(config, form))),
+                );
                 let rows = model.most_split_rows() * if tuned.is_empty() { 1 } else { TUNED_WORKSPACE };
                 (own.chain(tuned).collect(), rows * (model.layer.sizes[1] + 1))
             }
@@ -173,7 +177,7 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
     /// What the tuning file calls a batch's problem.
     pub fn problem_name<C: Float>(&self, batch: &Batch<T, C>) -> Result<String> {
         let (sizes, form) = batch.check(&self.attention.layer)?;
-        Ok(self.tuned.name(sizes, form))
+        Ok(self.tuned.name(suffix(sizes, form)))
     }
 
     /// Times the candidates on a batch and a dense output of its own, and gives them from the fastest on. Each must first
@@ -186,7 +190,7 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
     ) -> Result<Vec<Ranked<Config>>> {
         let ([rows, tokens, heads, _], inputs) = (batch.q.shape(), Arguments::new(inputs));
         let (mut out, mut outcome) =
-            (stream.alloc([rows, tokens, heads, self.attention.layer.sizes[1]])?, Outcome::new());
+            (stream.alloc([rows, tokens, heads, self.attention.layer.sizes[1]])?, Outcome::of([T::TYPE]));
         let (sizes, form) = self.check(&batch, &out.view_mut(), &None)?;
         let (candidates, device) = (self.model(form).forward_candidates(sizes), &self.compiled.device);
         self.compile::<C>(&candidates, form)?;
@@ -194,15 +198,19 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
             self.launch(stream, (config, form), batch, inputs.clone(), out.into())
         };
         let ranking = rank(device, stream, candidates, &mut out, run, |out, run| outcome.check(stream, out, run))?;
-        self.tuned.save(device, sizes, form, ranking[0].config)?;
+        self.tuned.save(device, suffix(sizes, form), ranking[0].config)?;
         Ok(ranking)
     }
 
     fn compile<C: Float>(&self, configs: &[Config], form: Form) -> Result<()> {
-        configs.par_iter().try_for_each(|&config| match config.splits() {
+        configs.par_iter().try_for_each(|&config| self.kernels::<C>(config, form))
+    }
+
+    fn kernels<C: Float>(&self, config: Config, form: Form) -> Result<()> {
+        match config.splits() {
             1 => self.whole::<C>(config, form).map(drop),
             _ => self.split::<C>(config, form).map(drop),
-        })
+        }
     }
 
     /// The kernel that takes all keys of each query.
@@ -234,7 +242,7 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
     ) -> Result<()> {
         let output = output.into();
         let (sizes, form) = self.check(&batch, &output.out, &output.log_sum_exp)?;
-        let config = self.choose(sizes, form)?;
+        let config = self.choose::<C>(sizes, form)?;
         if sizes.sequences == 0 {
             Ok(())
         } else {

@@ -22,7 +22,7 @@ pub(super) struct Launcher<T: Factor, I: Input<O>, O> {
     pub(super) device: Device,
     pub(super) problem: Problem,
     pub(super) chooser: Chooser,
-    fusion: Fusion<T::Sum, I, O>,
+    pub(super) fusion: Fusion<T::Sum, I, O>,
     routes: Cache<(Config, Output), Route<T, I::Parameter, O>>,
     packer: Packer<T>,
 }

@@ -1,20 +1,20 @@
 //! A convolution on a device: the configuration for each batch, its workspace, and its runs.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
-use warploom_runtime::lang::{Element, Factor, Feature};
+use warploom_runtime::lang::{Element, Factor, Feature, Scalar};
 use warploom_runtime::{Argument, Arguments, Device, Result, Stream, Tensor, TensorView, TensorViewMut, ensure};
 
 use super::launch::{Launcher, Run};
 use super::output::Output;
 use super::shape::Problem;
 use super::{Config, Conv, NAME, Pass};
-use crate::gemm::{Extents, Input};
+use crate::gemm::{Extents, Fusion, Input};
 use crate::image::check_shape;
-use crate::tuning::{Outcome, Ranked, TuningFile, rank};
+use crate::tuning::{Observed, Outcome, Ranked, Tuned, rank};
 use crate::workspace::Workspace;
 
 /// A [`Conv`] that is ready to run on a device, from any thread and on any of its streams.
@@ -24,8 +24,7 @@ use crate::workspace::Workspace;
 pub struct Plan<T: Factor, I: Input<O> = (), O = T> {
     launcher: Launcher<T, I, O>,
     forced: Option<Config>,
-    /// What the tuning file has for this problem.
-    tuned: BTreeMap<String, Config>,
+    tuned: Tuned<Config>,
     chosen: Mutex<HashMap<Situation, Config>>,
     workspace: Workspace,
 }
@@ -56,11 +55,13 @@ impl<T: Factor, I: Input<O>, O: Element> Plan<T, I, O> {
         ensure!(conv.pass == Pass::Forward || size_of::<T>() > 1, NAME, "{} has the forward pass only", T::TYPE);
         ensure!(conv.pass != Pass::Weight || !conv.has_epilogue, NAME, "the gradient of the weights takes no epilogue");
         ensure!(conv.fusion.gates() == 1 && I::OUTPUTS == 0, NAME, "its epilogue has no gate, and one output");
-        let launcher = Launcher::new(device, problem, conv.fusion)?;
+        Self::of(Launcher::new(device, problem, conv.fusion)?, conv.config)
+    }
+
+    fn of(launcher: Launcher<T, I, O>, config: Option<Config>) -> Result<Self> {
         let check = |config| launcher.chooser.check(config);
-        let forced = conv.config.map(check).transpose()?;
-        let tuned =
-            TuningFile::default().configs(device, &launcher.chooser.name::<T, O>(), |text| check(text.parse()?));
+        let forced = config.map(check).transpose()?;
+        let tuned = Tuned::read(&launcher.device, launcher.chooser.name::<T, O>(), |text| check(text.parse()?));
         Ok(Self { launcher, forced, tuned, chosen: Mutex::default(), workspace: Workspace::default() })
     }
 
@@ -80,7 +81,8 @@ impl<T: Factor, I: Input<O>, O: Element> Plan<T, I, O> {
 
     fn choose(&self, batch: usize, output: Output) -> Config {
         let situation = self.situation(batch, output);
-        let pick = || self.tuned.get(&situation.to_string()).copied().unwrap_or_else(|| self.ranked(situation)[0]);
+        let tuned = || self.tuned.get(|| situation.to_string())?.compiled(|config| self.launcher.route(config, output));
+        let pick = || tuned().unwrap_or_else(|| self.ranked(situation)[0]);
         let chosen =
             || *self.chosen.lock().unwrap_or_else(PoisonError::into_inner).entry(situation).or_insert_with(pick);
         // TMA cannot take an empty batch, whose weights still have a gradient.
@@ -99,7 +101,7 @@ impl<T: Factor, I: Input<O>, O: Element> Plan<T, I, O> {
 
     /// What the tuning file calls that problem.
     pub fn problem_name(&self, batch: usize) -> String {
-        format!("{}{}", self.launcher.chooser.name::<T, O>(), self.situation(batch, self.dense_output()))
+        self.tuned.name(self.situation(batch, self.dense_output()))
     }
 
     fn prepare(&self, batch: usize) -> Result<usize> {
@@ -160,15 +162,12 @@ impl<T: Factor, I: Input<O>, O: Element> Plan<T, I, O> {
         workspace: Option<TensorViewMut<u8>>,
     ) -> Result<()> {
         let config = config.unwrap_or_else(|| self.choose(run.operands[0].shape()[0], run.output));
-        match (self.launcher.workspace_len(config, run.operands), workspace) {
+        match self.launcher.workspace_len(config, run.operands) {
             _ if run.out.view().is_empty() => Ok(()),
-            (0, _) => self.launcher.launch(stream, config, run, None),
-            (len, None) => self.workspace.lend(stream, len, |own| self.launcher.launch(stream, config, run, Some(own))),
-            (len, Some(workspace)) => {
-                let [has] = workspace.shape();
-                ensure!(has >= len, NAME, "the workspace has {has} bytes, and this run needs {len}");
+            0 => self.launcher.launch(stream, config, run, None),
+            len => self.workspace.lend_unless(workspace, NAME, stream, len, |workspace| {
                 self.launcher.launch(stream, config, run, Some(workspace))
-            }
+            }),
         }
     }
 
@@ -220,8 +219,9 @@ impl<T: Factor, I: Input<O>, O: Element> Plan<T, I, O> {
         second: impl Into<TensorView<'a, T, R>>,
         inputs: impl Argument<'a, I::Parameter>,
     ) -> Result<Vec<Ranked<Config>>> {
-        let (operands, inputs) = (self.operands([first.into(), second.into()])?, Arguments::new(inputs));
-        let (Launcher { device, problem, chooser, .. }, [batch, ..]) = (&self.launcher, operands[0].shape());
+        let (first, second, inputs) = (first.into(), second.into(), Arguments::new(inputs));
+        let operands = self.operands([first, second])?;
+        let (Launcher { device, problem, fusion, .. }, [batch, ..]) = (&self.launcher, operands[0].shape());
         let mut out = stream.alloc(std::array::from_fn(|axis| problem.tensors(batch)[2][axis]))?;
         let output = self.bind(operands, Arguments::new(inputs.clone()), out.view_mut())?.output;
         let (situation, launcher) = (self.situation(batch, output), &self.launcher);
@@ -236,10 +236,17 @@ impl<T: Factor, I: Input<O>, O: Element> Plan<T, I, O> {
                 None,
             )
         };
-        let mut outcome = Outcome::new();
+        let (mut outcome, mut sums) = (Outcome::of([T::Sum::TYPE]), stream.alloc(out.shape())?);
+        let plain = Plan::<T, (), T::Sum>::of(Launcher::new(device, *problem, Fusion::plain())?, None)?;
+        plain.run(stream, first, second, (), &mut sums)?;
+        for shift in Observed::new(stream.download(&sums)?).shifts() {
+            let plan = Self::of(Launcher::new(device, *problem, fusion.shifted(shift))?, None)?;
+            outcome.allow(vec![Observed::after(stream, &mut out, |out| {
+                plan.run(stream, first, second, inputs.clone(), out)
+            })?]);
+        }
         let ranking = rank(device, stream, candidates, &mut out, run, |out, run| outcome.check(stream, out, run))?;
-        let name = format!("{}{situation}", chooser.name::<T, O>());
-        TuningFile::default().save(device, &name, &ranking[0].config.to_string())?;
+        self.tuned.save(device, situation.to_string(), ranking[0].config)?;
         self.chosen.get_mut().unwrap_or_else(PoisonError::into_inner).insert(situation, ranking[0].config);
         Ok(ranking)
     }

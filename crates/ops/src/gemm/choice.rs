@@ -1,6 +1,5 @@
 //! Which configuration a plan uses for a run: the one that it was given, the tuned one, or the best on its menu.
 
-use std::collections::BTreeMap;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use warploom_runtime::{Device, Result, ensure};
@@ -8,7 +7,7 @@ use warploom_runtime::{Device, Result, ensure};
 use super::Config;
 use super::compose::{Model, Size};
 use super::problem::Problem;
-use crate::tuning::TuningFile;
+use crate::tuning::{Entry, Tuned};
 
 /// The configurations on a menu. With the kernels that pack, add parts and conclude totals, a plan has at most twelve.
 const MENU: usize = 8;
@@ -20,6 +19,12 @@ pub(super) const MANY_ROWS: usize = 1 << 18;
 const RECENT: usize = 13;
 /// How many configurations the tuner tries.
 const CANDIDATES: usize = 24;
+
+/// In the name of a problem whose output is so.
+const UNALIGNED_OUTPUT: &str = " unaligned-output";
+
+/// Compiles a configuration's kernels.
+type Compile<'a> = &'a dyn Fn(Config) -> Result<()>;
 
 /// What a choice depends on.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,9 +48,7 @@ pub(super) fn bucket(rows: usize) -> usize {
 pub(super) struct Choices {
     model: Model,
     problem: Problem,
-    /// What the tuning file's problems start with.
-    name: String,
-    tuned: BTreeMap<String, Config>,
+    tuned: Tuned<Config>,
     /// For an output that is not aligned, and for one that is. A configuration that splits K does so as far as a run allows.
     menus: [OnceLock<Vec<Config>>; 2],
     /// Recent choices, each in a place that follows from its rows.
@@ -66,11 +69,9 @@ impl Choices {
             ensure!(problem.may_split || config.splits == 1, "gemm", "{config}: this plan never splits K");
             model.check(config)
         };
-        let tuned = match problem.config {
-            Some(config) => check(config).map(|_| BTreeMap::new())?,
-            None => TuningFile::default().configs(device, &name, |text| check(text.parse()?)),
-        };
-        Ok(Self { model, problem, name, tuned, menus: Default::default(), recent: Mutex::default() })
+        problem.config.map(check).transpose()?;
+        let tuned = Tuned::read(device, name, |text| check(text.parse()?));
+        Ok(Self { model, problem, tuned, menus: Default::default(), recent: Mutex::default() })
     }
 
     fn size(&self, Situation { batches, rows, unaligned_bytes: [of_row, of_b], .. }: Situation) -> Size {
@@ -138,17 +139,21 @@ impl Choices {
     }
 
     /// All that a run can be given, with K split as far as it allows where `splits` is not one.
-    pub(super) fn all(&self, aligned: bool, dense: &dyn Fn(usize) -> Situation) -> Vec<Config> {
-        self.problem.config.map_or_else(
-            || self.menu(aligned, dense).iter().chain(self.tuned.values()).copied().collect(),
-            |config| vec![config],
-        )
+    pub(super) fn all(&self, aligned: bool, dense: &dyn Fn(usize) -> Situation, compile: Compile) -> Vec<Config> {
+        let tuned = self.tuned.all().filter(|(name, _)| name.contains(UNALIGNED_OUTPUT) != aligned);
+        let tuned = tuned.filter_map(|(_, entry)| self.usable(entry, compile));
+        let own = || self.menu(aligned, dense).iter().copied().chain(tuned).collect();
+        self.problem.config.map_or_else(own, |config| vec![config])
+    }
+
+    fn usable(&self, entry: &Entry<Config>, compile: Compile) -> Option<Config> {
+        entry.compiled(|config| compile(self.clamped(config)))
     }
 
     /// The end of a problem's name in the tuning file.
     fn suffix(Situation { batches, rows, aligned, unaligned_bytes, may_be_direct }: Situation) -> String {
         let flags = [
-            (!aligned, " unaligned-output"),
+            (!aligned, UNALIGNED_OUTPUT),
             (unaligned_bytes != [0; 2], " unaligned-operands"),
             (!may_be_direct, " strided"),
         ];
@@ -159,13 +164,13 @@ impl Choices {
     }
 
     pub(super) fn problem_name(&self, situation: Situation) -> String {
-        self.name.clone() + &Self::suffix(situation)
+        self.tuned.name(Self::suffix(situation))
     }
 
-    /// From now on, uses this configuration in this situation.
-    pub(super) fn prefer(&mut self, situation: Situation, config: Config) {
+    /// From now on, this plan and later ones use this configuration in this situation.
+    pub(super) fn save(&mut self, device: &Device, situation: Situation, config: Config) -> Result<()> {
         self.recent = Mutex::default();
-        self.tuned.insert(Self::suffix(situation), config);
+        self.tuned.save(device, Self::suffix(situation), config)
     }
 
     /// The model's own choice.
@@ -176,13 +181,18 @@ impl Choices {
             .ok_or_else(|| warploom_runtime::Error::invalid("gemm", "no configuration suits this problem"))
     }
 
-    pub(super) fn pick(&self, situation: Situation, dense: &dyn Fn(usize) -> Situation) -> Result<Config> {
+    pub(super) fn pick(
+        &self,
+        situation: Situation,
+        dense: &dyn Fn(usize) -> Situation,
+        compile: Compile,
+    ) -> Result<Config> {
         let situation = Situation { rows: bucket(situation.rows), ..situation };
         let slot = &mut self.recent.lock().unwrap_or_else(PoisonError::into_inner)[situation.rows / 8 % RECENT];
         if let Some((_, config)) = slot.filter(|(known, _)| *known == situation) {
             return Ok(config);
         }
-        let tuned = || (!self.tuned.is_empty()).then(|| self.tuned.get(&Self::suffix(situation)).copied())?;
+        let tuned = || self.usable(self.tuned.get(|| Self::suffix(situation))?, compile);
         let given = self.problem.config.or_else(tuned).map(|config| self.clamped(config));
         Ok(slot.insert((situation, given.map_or_else(|| self.default(situation, dense), Ok)?)).1)
     }

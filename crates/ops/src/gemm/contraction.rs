@@ -1,18 +1,25 @@
 //! Tensor contraction: a GEMM over views whose axes are merged into batches, M, N and K.
 
 use std::fmt;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use warploom_runtime::lang::{Access, Element, Factor, In, Layout, Order, Out, View, kernel};
-use warploom_runtime::{Device, Error, Kernel, Result, Stream, TensorView, TensorViewMut, ensure};
+use warploom_runtime::lang::{Access, Element, Factor, In, Layout, Order, Out, Scalar, View, kernel};
+use warploom_runtime::{Device, Error, Kernel, Result, Stream, Tensor, TensorView, TensorViewMut, ensure};
 
 use super::compose::{Arithmetic, Destination, Direct, Model, Product, Size, Tiles, Work};
 use super::input::of_batch;
 use super::kernels::Batches;
+use super::matrices::Strided;
 use super::problem::MAX_SIZE;
 use super::{Config, Fusion, Gemm, Matrices, MatricesMut, Plan};
+use crate::image::Kernels;
+use crate::tuning::{Outcome, Ranked, Tuned, rank};
 
 const NAME: &str = "contraction";
+/// How the name of its problem in the tuning file ends. A plain GEMM has the GEMM's own entries.
+const MERGED: &str = "merged";
+/// How many configurations the tuner tries.
+const CANDIDATES: usize = 12;
 
 /// A sum of products over the axes that two tensors share, as `einsum` writes it: `"bhqd,bhkd->bhqk"`.
 ///
@@ -37,11 +44,17 @@ pub struct Contraction<T: Factor, const A: usize, const B: usize, const R: usize
     tensors: [Axes; 3],
     /// By whether A and B are transposed.
     plans: [[OnceLock<Plan<T>>; 2]; 2],
-    merged: OnceLock<Kernel<Parameters<T, A, B, R>>>,
+    /// For axes that do not merge.
+    merged: Kernels<Config, Parameters<T, A, B, R>>,
+    tuned: Tuned<Config>,
+    chosen: OnceLock<Config>,
 }
 
 type Parameters<T, const A: usize, const B: usize, const R: usize> =
     (In<T, A>, In<T, B>, Out<<T as Factor>::Product, R>);
+
+/// A and B as the operands of a plain GEMM, and whether each is transposed.
+type Plain<'a, T> = ([Matrices<'a, T>; 2], [bool; 2]);
 
 /// A tensor's shape, and which of its axes make up its batches, its rows and its columns.
 #[derive(Clone, Debug)]
@@ -152,7 +165,10 @@ impl<T: Factor, const A: usize, const B: usize, const R: usize> Contraction<T, A
             NAME,
             "its axes merge into one of {largest} elements, and the limit is {MAX_SIZE}"
         );
-        Ok(Self { device: device.clone(), tensors, plans: Default::default(), merged: OnceLock::new() })
+        let [of_a, of_b, of_out] = letters.each_ref().map(String::from_iter);
+        let tuned = Tuned::read(device, format!("{NAME} {} {of_a},{of_b}->{of_out} {a:?} {b:?} ", T::TYPE), str::parse);
+        let (plans, merged, chosen) = Default::default();
+        Ok(Self { device: device.clone(), tensors, plans, merged, tuned, chosen })
     }
 
     /// The shape of the output.
@@ -168,49 +184,146 @@ impl<T: Factor, const A: usize, const B: usize, const R: usize> Contraction<T, A
         b: impl Into<TensorView<'a, T, B>>,
         out: impl Into<TensorViewMut<'a, T::Product, R>>,
     ) -> Result<()> {
-        let (a, b, out) = (a.into(), b.into(), out.into());
-        for ((axes, given), name) in
-            self.tensors.iter().zip([&a.shape()[..], &b.shape(), &out.shape()]).zip(["A", "B", "the output"])
-        {
-            ensure!(axes.shape == given, NAME, "{name} has shape {given:?}, and must have {:?}", axes.shape);
+        self.launch(stream, a.into(), b.into(), out.into(), None)
+    }
+
+    /// [`Self::run`] with the caller's workspace: dense, aligned to 16 bytes, and [long enough](Self::workspace_len).
+    pub fn run_in<'a>(
+        &self,
+        workspace: impl Into<TensorViewMut<'a, u8>>,
+        stream: &Stream,
+        a: impl Into<TensorView<'a, T, A>>,
+        b: impl Into<TensorView<'a, T, B>>,
+        out: impl Into<TensorViewMut<'a, T::Product, R>>,
+    ) -> Result<()> {
+        self.launch(stream, a.into(), b.into(), out.into(), Some(workspace.into()))
+    }
+
+    /// The bytes of workspace that a run on these operands can need.
+    pub fn workspace_len<'a>(
+        &self,
+        a: impl Into<TensorView<'a, T, A>>,
+        b: impl Into<TensorView<'a, T, B>>,
+    ) -> Result<usize> {
+        let Some(([a, b], turns)) = self.plain(a.into(), b.into())? else { return Ok(0) };
+        self.plan(turns)?.workspace_len(self.size().batches, a, b)
+    }
+
+    /// Times the candidates on these operands and a dense output of its own, and gives them from the fastest on. Each must
+    /// first agree with the default. This plan then uses the fastest for such runs, and it is saved for later ones.
+    pub fn tune<'a>(
+        &mut self,
+        stream: &Stream,
+        a: impl Into<TensorView<'a, T, A>>,
+        b: impl Into<TensorView<'a, T, B>>,
+    ) -> Result<Vec<Ranked<Config>>> {
+        let (a, b, mut out) = (a.into(), b.into(), stream.alloc(self.output_shape())?);
+        if let Some((([a, b], turns), _)) = self.plain(a, b)?.zip(self.tensors[2].strides(&out.view().strides())) {
+            let mut plan = self.gemm(turns)?;
+            let ranking = plan.tune(stream, self.size().batches, a, b, ())?;
+            self.plans[usize::from(turns[0])][usize::from(turns[1])] = plan.into();
+            return Ok(ranking);
         }
-        let ([of_a, of_b, of_out], [batches, m, k], [.., n]) =
-            (&self.tensors, self.tensors[0].sizes(), self.tensors[1].sizes());
+        let mut outcome = Outcome::of([T::Sum::TYPE]);
+        let run = |&config: &Config, out: &mut Tensor<T::Product, R>| self.kernel(config)?.launch(stream, a, b, out);
+        let ranking =
+            rank(&self.device, stream, self.candidates()?, &mut out, run, |out, run| outcome.check(stream, out, run))?;
+        self.tuned.save(&self.device, MERGED.into(), ranking[0].config)?;
+        self.chosen = ranking[0].config.into();
+        Ok(ranking)
+    }
+
+    fn size(&self) -> Size {
+        let ([batches, m, k], [.., n]) = (self.tensors[0].sizes(), self.tensors[1].sizes());
+        Size::new(batches, [m, n, k])
+    }
+
+    fn check(&self, tensor: usize, given: &[usize]) -> Result<()> {
+        let (name, wanted) = (["A", "B", "the output"][tensor], &self.tensors[tensor].shape);
+        ensure!(wanted == given, NAME, "{name} has shape {given:?}, and must have {wanted:?}");
+        Ok(())
+    }
+
+    /// Checks the operands, and merges their axes if their strides allow it.
+    fn plain<'a>(&self, a: TensorView<'a, T, A>, b: TensorView<'a, T, B>) -> Result<Option<Plain<'a, T>>> {
+        self.check(0, &a.shape()).and(self.check(1, &b.shape()))?;
+        let [of_a, of_b, _] = &self.tensors;
+        Ok(of_a.strides(&a.strides()).zip(of_b.strides(&b.strides())).map(|(a_strides, b_strides)| {
+            let turns = [a_strides, b_strides].map(|strides| strides[1] == 1 && strides[2] != 1);
+            // SAFETY: merged axes reach just the elements that their parts do.
+            let (a, b) = unsafe {
+                (
+                    Matrices::relaid(a.address(), a.into(), of_a.sizes(), a_strides),
+                    Matrices::relaid(b.address(), b.into(), of_b.sizes(), b_strides),
+                )
+            };
+            ([a.t_if(turns[0]), b.t_if(turns[1])], turns)
+        }))
+    }
+
+    fn launch<'a>(
+        &self,
+        stream: &Stream,
+        a: TensorView<'a, T, A>,
+        b: TensorView<'a, T, B>,
+        out: TensorViewMut<'a, T::Product, R>,
+        workspace: Option<TensorViewMut<'a, u8>>,
+    ) -> Result<()> {
+        let (plain, of_out) = (self.plain(a, b)?, &self.tensors[2]);
+        self.check(2, &out.shape())?;
         if out.view().is_empty() {
             return Ok(());
         }
-        let (Some(a_strides), Some(b_strides), Some(out_strides)) =
-            (of_a.strides(&a.strides()), of_b.strides(&b.strides()), of_out.strides(&out.view().strides()))
-        else {
-            return get_or_try(&self.merged, || self.compile(Size::new(batches, [m, n, k])))?.launch(stream, a, b, out);
+        let Some((([a, b], turns), strides)) = plain.zip(of_out.strides(&out.view().strides())) else {
+            let tuned = || self.tuned.get(|| MERGED.into())?.compiled(|config| self.kernel(config));
+            let config = get_or_try(&self.chosen, || tuned().map_or_else(|| Ok(self.candidates()?[0]), Ok))?;
+            return self.kernel(*config)?.launch(stream, a, b, out);
         };
-        let [turn_a, turn_b] = [a_strides, b_strides].map(|strides| strides[1] == 1 && strides[2] != 1);
-        let plan = &self.plans[usize::from(turn_a)][usize::from(turn_b)];
-        let plan = get_or_try(plan, || Gemm::new(n, k).transpose_a(turn_a).transpose_b(turn_b).build(&self.device))?;
-        // SAFETY: merged axes reach just the elements that their parts do.
-        let (a, b, out) = unsafe {
-            (
-                Matrices::relaid(a.address(), a.into(), [batches, m, k], a_strides),
-                Matrices::relaid(b.address(), b.into(), [batches, k, n], b_strides),
-                MatricesMut::relaid(out.view().address(), out.into(), [batches, m, n], out_strides),
-            )
-        };
-        plan.run(stream, a.t_if(turn_a), b.t_if(turn_b), (), out)
+        // SAFETY: as for the operands.
+        let out = MatricesMut(unsafe { Strided::relaid(out.view().address(), out.into(), of_out.sizes(), strides) });
+        match workspace {
+            Some(workspace) => self.plan(turns)?.run_in(workspace, stream, a, b, (), out),
+            None => self.plan(turns)?.run(stream, a, b, (), out),
+        }
     }
 
-    fn compile(&self, size: Size) -> Result<Kernel<Parameters<T, A, B, R>>> {
-        let orders = if size_of::<T>() == 1 {
-            super::format::ALONG_K
-        } else {
-            [0, 1].map(|operand| self.tensors[operand].order())
-        };
-        let model = Model::new(&self.device, Arithmetic::of::<T>(orders), &Fusion::<T::Sum, (), T::Product>::plain())?
-            .with_aligned(false);
-        let direct = model.candidates(size.mnk[1], true).into_iter().filter(|config| config.direct);
-        let config = model
-            .best(direct, size, false)
-            .ok_or_else(|| Error::invalid(NAME, "no configuration suits this problem"))?;
-        contract::compile(&self.device, &self.tensors, orders, config)
+    fn gemm(&self, [turn_a, turn_b]: [bool; 2]) -> Result<Plan<T>> {
+        let [_, n, k] = self.size().mnk;
+        Gemm::new(n, k).transpose_a(turn_a).transpose_b(turn_b).build(&self.device)
+    }
+
+    fn plan(&self, turns: [bool; 2]) -> Result<&Plan<T>> {
+        get_or_try(&self.plans[usize::from(turns[0])][usize::from(turns[1])], || self.gemm(turns))
+    }
+
+    fn orders(&self) -> [Order; 2] {
+        if size_of::<T>() == 1 { super::format::ALONG_K } else { [0, 1].map(|operand| self.tensors[operand].order()) }
+    }
+
+    fn model(&self) -> Result<Model> {
+        let fusion = Fusion::<T::Sum, (), T::Product>::plain();
+        Ok(Model::new(&self.device, Arithmetic::of::<T>(self.orders()), &fusion)?.with_aligned(false))
+    }
+
+    /// Those for merged views that the model rates best, from the best on.
+    fn candidates(&self) -> Result<Vec<Config>> {
+        let (model, size) = (self.model()?, self.size());
+        let mut direct = Vec::from_iter(model.candidates(size.mnk[1], true).into_iter().filter(|config| config.direct));
+        direct.sort_by(|a, b| model.cycles(a, size).total_cmp(&model.cycles(b, size)));
+        direct.truncate(CANDIDATES);
+        ensure!(!direct.is_empty(), NAME, "no configuration suits this problem");
+        Ok(direct)
+    }
+
+    fn kernel(&self, config: Config) -> Result<Arc<Kernel<Parameters<T, A, B, R>>>> {
+        self.merged.get(config, || {
+            ensure!(
+                config.direct && config.splits == 1,
+                NAME,
+                "{config}: merged views are read directly, and all of K"
+            );
+            contract::compile(&self.device, &self.tensors, self.orders(), self.model()?.check(config)?)
+        })
     }
 }
 

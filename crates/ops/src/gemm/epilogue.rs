@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use warploom_runtime::Result;
-use warploom_runtime::lang::{Distribution, Element, In, Out, Target, Tile, ir, set_grid, trace};
+use warploom_runtime::lang::{Distribution, Element, In, Out, Target, Tile, Val, ir, set_grid, trace};
 
 use super::compose::Work;
 use super::totals::Subtotals;
@@ -118,6 +118,13 @@ impl<S: Element, I: Input<O>, O: Element> Fusion<S, I, O> {
     /// Traces it, for a tile of sums from each gate.
     pub fn apply(&self, sums: &[Tile<S>], inputs: I) -> Tile<O> {
         (self.apply)(sums, inputs)
+    }
+
+    /// The same on sums that are all greater by `shift`.
+    pub(crate) fn shifted(&self, shift: f64) -> Self {
+        let (apply, shift) = (self.apply.clone(), move |sums: &Tile<S>| sums.map(|sum| sum + Val::nearest(shift)));
+        let apply = move |sums: &[Tile<S>], inputs| apply(&Vec::from_iter(sums.iter().map(shift)), inputs);
+        Self { gates: self.gates, apply: Arc::new(apply) }
     }
 
     /// Traces it alone, and counts.

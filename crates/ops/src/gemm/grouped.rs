@@ -5,7 +5,7 @@ use std::fmt;
 use warploom_runtime::lang::{
     Element, Factor, In, Out, Val, Var, Vector, device_assert, ir, kernel, overlap_launch, set_block,
 };
-use warploom_runtime::{Argument, Arguments, Result, Stream, TensorView, ensure};
+use warploom_runtime::{Argument, Arguments, Result, Stream, TensorView, TensorViewMut, ensure};
 
 use super::{Config, Format, Input, Matrices, MatricesMut, Plain, Plan, Weights};
 use crate::tuning::Ranked;
@@ -60,10 +60,55 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> GroupedPlan<T, I, O, F> {
         inputs: impl Argument<'a, I::Parameter>,
         out: impl Into<MatricesMut<'a, O>>,
     ) -> Result<()> {
-        let (a, out, sizes) = (a.into(), out.into(), sizes.into());
-        ensure!(a.shape[0] == 1 && out.shape[0] == 1, "gemm", "the A and the output of a grouped GEMM have no batches");
-        let run = self.0.launcher.bind((a, b), Arguments::new(inputs), out, Some(sizes))?;
-        self.0.launch(stream, self.0.pick(run.lines, run.aligned)?, run)
+        self.launch(stream, (a.into(), b), sizes.into(), Arguments::new(inputs), out.into(), None)
+    }
+
+    /// [`Self::run`] with the caller's workspace: dense, aligned to 16 bytes, and [long enough](Self::workspace_len).
+    #[expect(clippy::too_many_arguments, reason = "they are those of `run`")]
+    pub fn run_in<'a>(
+        &self,
+        workspace: impl Into<TensorViewMut<'a, u8>>,
+        stream: &Stream,
+        a: impl Into<Matrices<'a, T>>,
+        b: impl Weights<'a, T, F>,
+        sizes: impl Into<TensorView<'a, u32>>,
+        inputs: impl Argument<'a, I::Parameter>,
+        out: impl Into<MatricesMut<'a, O>>,
+    ) -> Result<()> {
+        self.launch(stream, (a.into(), b), sizes.into(), Arguments::new(inputs), out.into(), Some(workspace.into()))
+    }
+
+    pub(crate) fn launch<'a>(
+        &self,
+        stream: &Stream,
+        (a, b): (Matrices<'a, T>, impl Weights<'a, T, F>),
+        sizes: TensorView<'a, u32>,
+        inputs: Arguments<'a, I::Parameter>,
+        out: MatricesMut<'a, O>,
+        workspace: Option<TensorViewMut<u8>>,
+    ) -> Result<()> {
+        ensure!(
+            a.shape[0] == 1 && out.0.shape[0] == 1,
+            "gemm",
+            "the A and the output of a grouped GEMM have no batches"
+        );
+        let run = self.0.launcher.bind((a, b), inputs, out, Some(sizes))?;
+        self.0.launch(stream, self.0.pick(run.lines, run.aligned)?, run, workspace)
+    }
+
+    /// The bytes of workspace that a run of so many groups on these operands can need.
+    pub fn workspace_len<'a>(
+        &self,
+        groups: usize,
+        a: impl Into<Matrices<'a, T>>,
+        b: impl Weights<'a, T, F>,
+    ) -> Result<usize> {
+        self.0.workspace_len(groups, a, b)
+    }
+
+    /// As [`Plan::reserve`].
+    pub fn reserve(&self, stream: &Stream, len: usize) -> Result<()> {
+        self.0.reserve(stream, len)
     }
 
     /// As [`Plan::warm`], for so many groups of up to `max_rows` rows in all.

@@ -8,8 +8,8 @@ use warploom_runtime::lang::{
 };
 use warploom_runtime::{Result, TensorInfo, ensure};
 
-use super::Piece;
 use super::totals::Conclusion;
+use super::{Audit, Piece};
 
 /// The output that an epilogue's inputs must suit.
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +56,9 @@ pub trait Input<O>: Sized + 'static {
 
     /// Traces its part of the kernel that ends a run with totals.
     fn conclude(_parameter: &Self::Parameter, _conclusion: &Conclusion) {}
+
+    /// Traces its part of the kernel with which the tuner reads the outputs.
+    fn audit(_parameter: &Self::Parameter, _audit: &Audit) {}
 }
 
 macro_rules! tiles {
@@ -243,6 +246,10 @@ impl<T: Element, O: Element, const R: usize> Input<O> for Output<T, R> {
         let window = piece.window(&of_batch(matrix, piece.batch()));
         Self { window, distribution: piece.distribution().clone(), written: piece.written.clone() }
     }
+
+    fn audit(matrix: &Out<T, R>, audit: &Audit) {
+        audit.take(matrix);
+    }
 }
 
 macro_rules! tuples {
@@ -269,6 +276,10 @@ macro_rules! tuples {
 
             fn conclude(parameters: &Self::Parameter, conclusion: &Conclusion) {
                 $($input::conclude(&parameters.$index, conclusion);)*
+            }
+
+            fn audit(parameters: &Self::Parameter, audit: &Audit) {
+                $($input::audit(&parameters.$index, audit);)*
             }
         }
     )*};

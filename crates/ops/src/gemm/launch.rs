@@ -2,14 +2,14 @@
 
 use std::sync::{PoisonError, RwLock};
 
-use warploom_runtime::lang::{Element, Factor, In, Order, Out, Program, Scalar, Val, ir};
+use warploom_runtime::lang::{Element, Factor, In, Order, Out, Program, ReadWrite, Scalar, Val, ir};
 use warploom_runtime::{Arguments, Device, Kernel, Result, Stream, TensorView, TensorViewMut, ensure};
 
 use super::choice::Situation;
 use super::compose::{Destination, SUMMED_PIECE};
 use super::grouped::{gemm_groups, table_shape};
 use super::kernels::{Operands, Results, gemm, gemm_parts, gemm_sum_parts};
-use super::matrices::Scratch;
+use super::matrices::{Scratch, Strided};
 use super::pack::{copy_shape, gemm_pack};
 use super::problem::{MAX_SIZE, Problem};
 use super::totals::{Subtotals, gemm_totals};
@@ -82,12 +82,13 @@ pub(super) struct Run<'a, T: Factor, I: Input<O>, O, F: Format<T>> {
     pub(super) lines: Lines<'a, T, F::B>,
     scales: Arguments<'a, F::Scales>,
     inputs: Arguments<'a, I::Parameter>,
-    out: MatricesMut<'a, O>,
+    out: Strided<'a, O, 3, ReadWrite>,
     sizes: Option<TensorView<'a, u32>>,
     pub(super) aligned: bool,
 }
 
 /// The shapes of what a run keeps in the workspace. What it does without is empty.
+#[derive(Default)]
 struct Needs {
     copies: [[usize; 3]; 2],
     parts: [usize; 4],
@@ -157,12 +158,17 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
         out: MatricesMut<'a, O>,
         sizes: Option<TensorView<'a, u32>>,
     ) -> Result<Run<'a, T, I, O, F>> {
-        let (n, shape, wanted) = (self.gemm.problem.n, out.matrix(), self.gemm.columns());
+        let (n, shape, wanted) = (self.gemm.problem.n, out.0.matrix(), self.gemm.columns());
         let halved = if wanted == n { "" } else { ", which its gate halves" };
         ensure!(shape[1] == wanted, "gemm", "the output has shape {shape:?}, and the plan has N = {n}{halved}");
         let (lines, scales) =
-            self.bind_operands(operands, sizes.map_or(out.shape[0], |sizes| sizes.len()), shape[0])?;
+            self.bind_operands(operands, sizes.map_or(out.0.shape[0], |sizes| sizes.len()), shape[0])?;
         self.bind_results(lines, scales, inputs, out, sizes)
+    }
+
+    /// The rows of an A as it is given.
+    pub(super) fn rows(&self, a: Matrices<T>) -> usize {
+        a.t_if(self.gemm.problem.transposed[0]).shape[1]
     }
 
     /// The first half of [`Self::bind`].
@@ -185,7 +191,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
         out: MatricesMut<'a, O>,
         sizes: Option<TensorView<'a, u32>>,
     ) -> Result<Run<'a, T, I, O, F>> {
-        let out = out.for_batches("the output", lines.batches)?;
+        let out = out.0.for_batches("the output", lines.batches)?;
         let extents = Extents { shape: out.shape.map(|extent| extent as u64), is_grouped: sizes.is_some() };
         let aligned = I::check(&mut inputs.tensors(), extents)? && out.has_aligned_rows();
         Ok(Run { lines, scales, inputs, out, sizes, aligned })
@@ -219,10 +225,14 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
                 [batches * I::TOTALS[axis] as usize, length.div_ceil(piece[1 - axis] as usize), lines]
             }
         };
+        let subtotals = [0, 1].map(subtotals);
+        if [batches, rows, columns].contains(&0) {
+            return Needs { subtotals, ..Needs::default() };
+        }
         Needs {
             copies: lines.copies.map(|shape| shape.filter(|_| !is_direct).unwrap_or([0; 3])),
             parts: if is_split { parts } else { [0; 4] },
-            subtotals: [0, 1].map(subtotals),
+            subtotals,
             table: if self.gemm.problem.is_grouped { table_shape(rows, batches, config) } else { [0; 2] },
         }
     }

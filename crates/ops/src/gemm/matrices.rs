@@ -2,14 +2,15 @@
 
 use std::marker::PhantomData;
 
-use warploom_runtime::lang::{Access, Element, ReadOnly, ReadWrite, View};
+use warploom_runtime::lang::{Access, Element, MAX_EXTENT, ReadOnly, ReadWrite, View};
 use warploom_runtime::{Argument, Binder, Borrow, Result, Tensor, TensorInfo, TensorView, TensorViewMut, ensure};
 
 /// A tensor to read, of two axes, or of three with the batches first: a `&Tensor` or a `TensorView`. One matrix serves
 /// all batches.
 pub type Matrices<'a, T> = Strided<'a, T, 3, ReadOnly>;
+
 /// Likewise to write: a `&mut Tensor` or a `TensorViewMut`.
-pub type MatricesMut<'a, T> = Strided<'a, T, 3, ReadWrite>;
+pub struct MatricesMut<'a, T>(pub(super) Strided<'a, T, 3, ReadWrite>);
 
 /// Elements that lie in memory which is borrowed with this access.
 #[derive(Clone, Copy)]
@@ -45,6 +46,7 @@ impl<'a> Scratch<'a> {
         bytes.checked_next_multiple_of(SCRATCH_UNIT).unwrap_or(usize::MAX)
     }
 
+    /// The next dense tensor.
     pub(crate) fn take<T: Element, const R: usize>(
         &mut self,
         shape: [usize; R],
@@ -98,7 +100,7 @@ impl<'a, T: Element, A: Access> Strided<'a, T, 3, A> {
     }
 
     /// The layout of a dense matrix, with no memory behind it. It is never launched with.
-    pub(super) fn imagined([rows, columns]: [usize; 2]) -> Self {
+    pub(crate) fn imagined([rows, columns]: [usize; 2]) -> Self {
         Self { memory: None, address: 0, shape: [1, rows, columns], strides: [0, columns, 1], marker: PhantomData }
     }
 
@@ -147,8 +149,8 @@ impl<'a, T: Element, const R: usize> From<&'a Tensor<T, R>> for Matrices<'a, T> 
 
 impl<'a, T: Element, const R: usize> From<TensorViewMut<'a, T, R>> for MatricesMut<'a, T> {
     fn from(view: TensorViewMut<'a, T, R>) -> Self {
-        let layout = Self::new(view.view());
-        Self { memory: Some(view.into()), ..layout }
+        let layout = Strided::new(view.view());
+        Self(Strided { memory: Some(view.into()), ..layout })
     }
 }
 
@@ -163,7 +165,7 @@ impl<'a, T: Element, const R: usize> From<&'a mut Tensor<T, R>> for MatricesMut<
 unsafe impl<'a, 'b: 'a, T: Element, const R: usize, A: Access> Argument<'a, View<T, R, A>> for Strided<'b, T, R, A> {
     fn bind(self, binder: &mut Binder<'a>) {
         binder.scalar(self.address);
-        self.shape.into_iter().for_each(|extent| _ = binder.scalar(u32::try_from(extent).unwrap_or(u32::MAX)));
+        self.shape.into_iter().for_each(|extent| _ = binder.scalar(extent.min(MAX_EXTENT as usize) as u32));
         self.strides.into_iter().for_each(|stride| _ = binder.scalar(stride as u64));
         self.memory.into_iter().for_each(|memory| _ = binder.hold(memory));
     }

@@ -25,6 +25,7 @@
 //! # Ok::<(), warploom_runtime::Error>(())
 //! ```
 
+mod audit;
 mod choice;
 pub mod compose;
 mod config;
@@ -45,6 +46,7 @@ pub mod reference;
 mod totals;
 mod tune;
 
+pub use audit::Audit;
 pub use config::{Config, Tier};
 pub use contraction::Contraction;
 pub use epilogue::{Epilogue, Fusion, Sums};

@@ -4,7 +4,7 @@ use std::fmt;
 
 use rayon::prelude::*;
 use warploom_runtime::lang::{Element, Factor, ir};
-use warploom_runtime::{Argument, Arguments, Device, Result, Stream, TensorViewMut, ensure};
+use warploom_runtime::{Argument, Arguments, Device, Result, Stream, TensorViewMut};
 
 use super::choice::{Choices, MANY_ROWS, Situation, bucket};
 use super::compose::Model;
@@ -49,17 +49,22 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
     }
 
     pub(super) fn pick(&self, lines: Lines<T, F::B>, aligned: bool) -> Result<Config> {
-        self.choices.pick(self.launcher.situation(lines, aligned), &self.usual())
+        let compile = |config| self.launcher.compile(config, aligned, Some(lines)).map(drop);
+        self.choices.pick(self.launcher.situation(lines, aligned), &self.usual(), &compile)
+    }
+
+    fn all(&self, aligned: bool) -> Vec<Config> {
+        self.choices.all(aligned, &self.usual(), &|config| self.launcher.compile(config, aligned, None).map(drop))
     }
 
     /// The configuration that it uses for dense tensors of so many batches, and `m` rows.
     pub fn config(&self, batches: usize, m: usize) -> Result<Config> {
-        self.choices.pick(self.dense(batches, m)?, &self.usual())
+        self.pick(self.launcher.dense_lines(batches, m)?, self.may_be_aligned())
     }
 
     /// All the configurations that it chooses among for dense tensors. One that splits K does so as far as a run allows.
     pub fn configs(&self) -> Vec<Config> {
-        self.choices.all(self.may_be_aligned(), &self.usual())
+        self.all(self.may_be_aligned())
     }
 
     /// The kernels that a run on dense tensors of so many batches, and `m` rows, launches, in order.
@@ -88,8 +93,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
                 len = len.max(self.launcher.workspace_len(lines, self.pick(lines, aligned)?));
             }
         }
-        let variants =
-            |aligned| self.choices.all(aligned, &self.usual()).into_iter().map(move |config| (config, aligned));
+        let variants = |aligned| self.all(aligned).into_iter().map(move |config| (config, aligned));
         let variants = Vec::from_iter(variants(false).chain(variants(true).filter(|_| self.may_be_aligned())));
         let launcher = &self.launcher;
         variants.into_par_iter().try_for_each(|(config, aligned)| {
@@ -104,15 +108,16 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
         self.workspace.lend(stream, len, |_| Ok(()))
     }
 
-    /// The bytes of workspace that a run on these operands can need: none if they are aligned and K is not split.
-    pub fn workspace_len<'a>(&self, a: impl Into<Matrices<'a, T>>, b: impl Weights<'a, T, F>) -> Result<usize> {
-        let (a, b) = (a.into(), b.matrices());
-        let lines = self.launcher.lines(
-            a,
-            b,
-            a.shape[0].max(b.shape[0]),
-            a.t_if(self.launcher.gemm.problem.transposed[0]).shape[1],
-        )?;
+    /// The bytes of workspace that a run on these operands can need, for an output of so many batches: none if they are
+    /// aligned and K is not split.
+    pub fn workspace_len<'a>(
+        &self,
+        batches: usize,
+        a: impl Into<Matrices<'a, T>>,
+        b: impl Weights<'a, T, F>,
+    ) -> Result<usize> {
+        let a = a.into();
+        let lines = self.launcher.lines(a, b.matrices(), batches, self.launcher.rows(a))?;
         let len =
             |aligned| Ok::<_, warploom_runtime::Error>(self.launcher.workspace_len(lines, self.pick(lines, aligned)?));
         Ok(len(false)?.max(len(self.may_be_aligned())?))
@@ -129,7 +134,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
         out: impl Into<MatricesMut<'a, O>>,
     ) -> Result<()> {
         let run = self.launcher.bind((a.into(), b), Arguments::new(inputs), out.into(), None)?;
-        self.launch(stream, self.pick(run.lines, run.aligned)?, run)
+        self.launch(stream, self.pick(run.lines, run.aligned)?, run, None)
     }
 
     /// [`Self::run`] with the caller's workspace: dense, aligned to 16 bytes, and [long enough](Self::workspace_len).
@@ -142,21 +147,23 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
         inputs: impl Argument<'a, I::Parameter>,
         out: impl Into<MatricesMut<'a, O>>,
     ) -> Result<()> {
-        let (run, workspace) =
-            (self.launcher.bind((a.into(), b), Arguments::new(inputs), out.into(), None)?, workspace.into());
-        let config = self.pick(run.lines, run.aligned)?;
-        let ([has], len) = (workspace.shape(), self.launcher.workspace_len(run.lines, config));
-        ensure!(has >= len, "gemm", "the workspace has {has} bytes, and this run needs {len}");
-        self.launcher.launch(stream, run, config, Some(workspace).filter(|_| len > 0))
+        let run = self.launcher.bind((a.into(), b), Arguments::new(inputs), out.into(), None)?;
+        self.launch(stream, self.pick(run.lines, run.aligned)?, run, Some(workspace.into()))
     }
 
-    /// A run with the plan's own workspace.
-    pub(super) fn launch(&self, stream: &Stream, config: Config, run: Run<T, I, O, F>) -> Result<()> {
+    /// A run in the caller's workspace, or else in the plan's own.
+    pub(super) fn launch(
+        &self,
+        stream: &Stream,
+        config: Config,
+        run: Run<T, I, O, F>,
+        workspace: Option<TensorViewMut<u8>>,
+    ) -> Result<()> {
         match self.launcher.workspace_len(run.lines, config) {
             0 => self.launcher.launch(stream, run, config, None),
-            len => {
-                self.workspace.lend(stream, len, |workspace| self.launcher.launch(stream, run, config, Some(workspace)))
-            }
+            len => self.workspace.lend_unless(workspace, "gemm", stream, len, |workspace| {
+                self.launcher.launch(stream, run, config, Some(workspace))
+            }),
         }
     }
 }

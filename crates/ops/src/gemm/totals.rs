@@ -12,7 +12,7 @@ use warploom_runtime::lang::{
 use warploom_runtime::{Result, TensorInfo, ensure};
 
 use super::input::{Extents, check, declare, of_batch};
-use super::{Input, Piece};
+use super::{Audit, Input, Piece};
 
 /// For the rows and for the columns: `[batches · totals, pieces along a line, lines]`.
 pub(super) type Subtotals = (Out<f32, 3>, Out<f32, 3>);
@@ -122,6 +122,10 @@ impl<O: Element, const AXIS: usize, const IS_MAX: bool, const R: usize> Input<O>
 
     fn conclude(totals: &Out<f32, R>, Conclusion { subtotals, batches, batch, first, done }: &Conclusion) {
         Self::combine_all(&of_batch(totals, *batch), &next(&subtotals[AXIS], &done[AXIS], *batches, *batch), *first);
+    }
+
+    fn audit(totals: &Out<f32, R>, audit: &Audit) {
+        audit.take(totals);
     }
 }
 

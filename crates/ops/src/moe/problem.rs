@@ -14,7 +14,7 @@ const MAX_CHOSEN: usize = 32;
 /// `out = Σ weight · down(activation(gate(x)) · up(x))`, over the experts that have a token's greatest logits.
 ///
 /// The weights are the softmax of the chosen logits. Of equal logits the earlier expert is chosen, and a NaN among a
-/// token's logits makes its output NaN.
+/// token's logits makes its output NaN. A token whose logits are all −∞ gives zeros.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Moe {

@@ -1,6 +1,6 @@
 //! Pooling and its gradient. A thread makes a few channels of one pixel, so nothing is scattered.
 
-use warploom_runtime::lang::{In, Out, Val, Var, kernel, unroll};
+use warploom_runtime::lang::{In, Out, Val, Var, kernel, set_block, unroll};
 
 use super::Kind;
 use crate::Real;
@@ -39,8 +39,10 @@ pub(super) fn pool<T: Real>(
     indices: Out<u32, 5>,
     #[constant] kind: Kind,
     #[constant] variant: Variant,
+    #[constant] block: u32,
 ) {
     let Variant { slides, threads, has_indices } = variant;
+    set_block([block]);
     let out = threads.batch(out);
     let [images, .., channels] = out.shape();
     let x = threads.batch(x).with_extent(0, images).with_extent(4, channels);

@@ -14,16 +14,21 @@
 //! # Ok::<(), warploom_runtime::Error>(())
 //! ```
 
+mod config;
 mod kernels;
 pub mod reference;
 
+use std::sync::Arc;
+
+pub use config::Config;
 pub use kernels::NO_INDEX;
 use kernels::{Variant, pool, pool_backward};
 use warploom_runtime::lang::{In, Out};
-use warploom_runtime::{Device, Error, Result, Stream, TensorView, TensorViewMut, ensure};
+use warploom_runtime::{Device, Error, Kernel, Result, Stream, Tensor, TensorView, TensorViewMut, ensure};
 
 use crate::image::{Kernels, Slides, Threads, check_shape};
 use crate::reduce::{IgnoreNan, Max, Mean, Reduce};
+use crate::tuning::{Outcome, Ranked, Tuned, rank};
 use crate::{Channels, Real, Sliding};
 
 const NAME: &str = "pool";
@@ -55,7 +60,10 @@ pub struct Pool<T: Real> {
     kind: Kind,
     channels: Channels,
     window: Window<T>,
-    forward: Kernels<Variant, Forward<T>>,
+    forced: Option<Config>,
+    tuned: Tuned<Config>,
+    /// By the threads of a block too.
+    forward: Kernels<(Variant, u32), Forward<T>>,
     backward: Kernels<Variant, Backward<T>>,
 }
 
@@ -87,13 +95,20 @@ impl<T: Real> Pool<T> {
 
     fn of(device: &Device, kind: Kind, window: Window<T>) -> Self {
         let (forward, backward) = Default::default();
-        Self { device: device.clone(), kind, channels: Channels::First, window, forward, backward }
+        let tuned = Tuned::read(device, format!("{NAME} {} {kind:?} ", T::TYPE), str::parse);
+        Self { device: device.clone(), kind, channels: Channels::First, window, forced: None, tuned, forward, backward }
     }
 
     /// Which axis has the channels: the one after the batch, unless this is set.
     #[must_use]
     pub fn channels(self, channels: Channels) -> Self {
         Self { channels, ..self }
+    }
+
+    /// Uses one configuration for every forward run, in place of the default and the tuner's.
+    #[must_use]
+    pub fn with_config(self, config: Config) -> Self {
+        Self { forced: Some(config), ..self }
     }
 
     /// The shape of the output for an input of this shape.
@@ -118,7 +133,7 @@ impl<T: Real> Pool<T> {
         x: impl Into<TensorView<'a, T, R>>,
         out: impl Into<TensorViewMut<'a, T, R>>,
     ) -> Result<()> {
-        self.pool(stream, x.into(), out.into(), None)
+        self.pool(stream, self.forced, x.into(), out.into(), None)
     }
 
     /// Also gives where each maximum is: the row-major index of the first such pixel in its image, or [`NO_INDEX`].
@@ -130,12 +145,13 @@ impl<T: Real> Pool<T> {
         indices: impl Into<TensorViewMut<'a, u32, R>>,
     ) -> Result<()> {
         ensure!(self.kind.is_max(), NAME, "an average has no indices");
-        self.pool(stream, x.into(), out.into(), Some(indices.into()))
+        self.pool(stream, self.forced, x.into(), out.into(), Some(indices.into()))
     }
 
     fn pool<const R: usize>(
         &self,
         stream: &Stream,
+        config: Option<Config>,
         x: TensorView<T, R>,
         out: TensorViewMut<T, R>,
         indices: Option<TensorViewMut<u32, R>>,
@@ -151,11 +167,66 @@ impl<T: Real> Pool<T> {
         let threads = Threads::of(R - 2, x).and(out.view());
         let threads = indices.as_ref().map_or(threads, |indices| threads.and(indices.view()));
         let variant = Variant { slides, threads, has_indices: indices.is_some() };
-        let kernel = self.forward.get(variant, || pool::compile(&self.device, self.kind, variant))?;
+        let kernel = self.kernel(variant, config.unwrap_or_else(|| self.choose(x, variant)))?;
         match indices {
             Some(indices) => kernel.launch(stream, x, out, indices),
             None => kernel.launch(stream, x, out, &mut stream.alloc([0; 5])?),
         }
+    }
+
+    fn kernel(&self, mut variant: Variant, config: Config) -> Result<Arc<Kernel<Forward<T>>>> {
+        let Config { threads, channels } = config.checked()?;
+        variant.threads.channels = variant.threads.channels.min(channels);
+        self.forward.get((variant, threads), || pool::compile(&self.device, self.kind, variant, threads))
+    }
+
+    fn choose(&self, x: TensorView<T, 5>, variant: Variant) -> Config {
+        let tuned =
+            self.tuned.get(|| suffix(x, variant)).and_then(|it| it.compiled(|config| self.kernel(variant, config)));
+        tuned.unwrap_or(Config::widest(variant.threads.channels))
+    }
+
+    /// An input as the kernel sees it, and its kernel if the output is dense.
+    fn tunable<'a, const R: usize>(&self, x: TensorView<'a, T, R>) -> Result<(TensorView<'a, T, 5>, Variant)> {
+        ensure!(
+            matches!(self.window, Window::Sliding(_)),
+            NAME,
+            "a global pooling is a reduction, which `tune_rows` tunes"
+        );
+        let (slides, x) = (self.fit(&x.shape())?.0, self.channels.lift(x)?);
+        Ok((x, Variant { slides, threads: Threads::of(R - 2, x), has_indices: false }))
+    }
+
+    /// The configuration that it uses for an input, and an output that lies like it.
+    pub fn config<'a, const R: usize>(&self, x: impl Into<TensorView<'a, T, R>>) -> Result<Config> {
+        self.tunable(x.into()).map(|(x, variant)| self.forced.unwrap_or_else(|| self.choose(x, variant)))
+    }
+
+    /// The configurations that are worth timing for an input. The first is the default.
+    pub fn candidates<'a, const R: usize>(&self, x: impl Into<TensorView<'a, T, R>>) -> Result<Vec<Config>> {
+        self.tunable(x.into()).map(|(_, variant)| Config::candidates(variant.threads.channels))
+    }
+
+    /// What the tuning file calls that problem.
+    pub fn problem_name<'a, const R: usize>(&self, x: impl Into<TensorView<'a, T, R>>) -> Result<String> {
+        self.tunable(x.into()).map(|(x, variant)| self.tuned.name(suffix(x, variant)))
+    }
+
+    /// Times the candidates on an input and a dense output of its own, and gives them from the fastest on. Each must first
+    /// agree with the default. This plan then uses the fastest for such inputs, and it is saved for later ones.
+    pub fn tune<'a, const R: usize>(
+        &mut self,
+        stream: &Stream,
+        x: impl Into<TensorView<'a, T, R>>,
+    ) -> Result<Vec<Ranked<Config>>> {
+        let x = x.into();
+        let ((lifted, variant), shape) = (self.tunable(x)?, self.output_shape(&x.shape())?);
+        let (mut out, mut outcome) = (stream.alloc(std::array::from_fn(|axis| shape[axis]))?, Outcome::of([T::TYPE]));
+        let run = |&config: &Config, out: &mut Tensor<T, R>| self.pool(stream, Some(config), x, out.into(), None);
+        let ranking =
+            rank(&self.device, stream, self.candidates(x)?, &mut out, run, |out, run| outcome.check(stream, out, run))?;
+        self.tuned.save(&self.device, suffix(lifted, variant), ranking[0].config)?;
+        Ok(ranking)
     }
 
     /// The gradient `dx` of the input, from the gradient `dy` of the output. A maximum needs its `indices`.
@@ -181,4 +252,11 @@ impl<T: Real> Pool<T> {
             None => kernel.launch(stream, dy, &stream.alloc([0; 5])?, dx),
         }
     }
+}
+
+/// The end of a problem's name in the tuning file. Batches that round up to the same power of two share it.
+fn suffix<T: Real>(x: TensorView<T, 5>, Variant { slides, threads, .. }: Variant) -> String {
+    let ([batch, image @ .., channels], order) = (x.shape(), if threads.along_width { "first" } else { "last" });
+    let windows = slides.map(|slide| format!("{}/{}/{}", slide.size, slide.stride, slide.dilation)).join(",");
+    format!("windows={windows} image={image:?} channels={channels}-{order} batch={}", batch.next_power_of_two())
 }

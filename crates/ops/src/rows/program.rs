@@ -1,17 +1,17 @@
 //! An operator's closure on a device: its kernels, and their launch.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
 
-use warploom_runtime::lang::{MAX_EXTENT, ir};
+use warploom_runtime::lang::MAX_EXTENT;
 use warploom_runtime::{Binder, CompiledKernel, Device, Result, Stream, ensure};
 
 use super::geometry::Geometry;
 use super::outline::Outline;
 use super::survey::{WATCH, Watch};
 use super::{Axes, MAX_LINE, Mode, Operand, Problem, Row, RowConfig, RowSurvey, kernel};
-use crate::tuning::TuningFile;
+use crate::tuning::Tuned;
 
 /// What an operator does with one row.
 pub(super) type Body = dyn Fn(&Row) + Send + Sync;
@@ -24,7 +24,7 @@ pub(crate) struct Program {
     /// The first slots, which hold what is read in full, and so is loaded before anything else.
     inputs: usize,
     body: Box<Body>,
-    tuned: BTreeMap<String, RowConfig>,
+    tuned: Tuned<RowConfig>,
     kernels: Mutex<HashMap<Geometry, CompiledKernel>>,
 }
 
@@ -36,7 +36,7 @@ impl Program {
         inputs: usize,
         body: impl Fn(&Row) + Send + Sync + 'static,
     ) -> Self {
-        let tuned = TuningFile::default().configs(device, &format!("{name} "), str::parse);
+        let tuned = Tuned::read(device, format!("{name} "), str::parse);
         Self { name, device: device.clone(), mode, inputs, body: Box::new(body), tuned, kernels: Mutex::default() }
     }
 
@@ -79,16 +79,7 @@ impl Program {
         };
         let mut binder = Binder::default();
         kernel::bind(&problem, [parts, length], &mut binder);
-
-        let kernels = || self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = kernels().get(&geometry).cloned();
-        let kernel = match known {
-            Some(kernel) => kernel,
-            None => {
-                let kernel = self.device.compile_ir(self.trace(&geometry)?)?;
-                kernels().entry(geometry).or_insert(kernel).clone()
-            }
-        };
+        let kernel = self.kernel(geometry)?;
         // SAFETY: the kernel touches only the elements of the operands, which lie in the memory that the binder holds,
         // and all its threads await its predecessors first.
         unsafe { kernel.launch(stream, &binder) }
@@ -97,23 +88,36 @@ impl Program {
     /// The configuration that the tuner is trying, or else the tuned one, or else the default.
     fn config(&self, outline: &Outline, problem: &Problem) -> RowConfig {
         let name = || outline.name(problem.rows());
-        let tuned = (!self.tuned.is_empty()).then(|| self.tuned.get(&name()).copied()).flatten();
-        let config = tuned.filter(|&config| outline.geometry(config).is_ok()).unwrap_or_else(|| outline.default());
-        let (problem, elements) =
-            (|| format!("{} {}", self.name, name()), problem.rows().saturating_mul(problem.width()));
+        let entry = self.tuned.get(name).filter(|entry| outline.geometry(entry.config).is_ok());
+        let tuned = entry.and_then(|entry| entry.compiled(|config| self.kernel(outline.geometry(config)?)));
+        let config = tuned.unwrap_or_else(|| outline.default());
+        let types = || problem.slots.iter().flatten().map(|operand| operand.ty).collect();
+        let (problem, elements) = (|| self.tuned.name(name()), problem.rows().saturating_mul(problem.width()));
         WATCH.with_borrow_mut(|watch| match watch {
             Some(Watch::Force(forced, config)) if *forced == problem() => *config,
             Some(Watch::Survey(largest)) if largest.as_ref().is_none_or(|largest| largest.elements < elements) => {
                 largest
-                    .insert(RowSurvey { problem: problem(), config, candidates: outline.candidates(), elements })
+                    .insert(RowSurvey {
+                        problem: problem(),
+                        config,
+                        candidates: outline.candidates(),
+                        elements,
+                        types: types(),
+                    })
                     .config
             }
             _ => config,
         })
     }
 
-    fn trace(&self, geometry: &Geometry) -> Result<ir::Kernel> {
-        Ok(kernel::trace(self.name, self.device.target(), geometry, self.inputs, &self.body)?)
+    fn kernel(&self, geometry: Geometry) -> Result<CompiledKernel> {
+        let kernels = || self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(kernel) = kernels().get(&geometry) {
+            return Ok(kernel.clone());
+        }
+        let traced = kernel::trace(self.name, self.device.target(), &geometry, self.inputs, &self.body)?;
+        let kernel = self.device.compile_ir(traced)?;
+        Ok(kernels().entry(geometry).or_insert(kernel).clone())
     }
 }
 

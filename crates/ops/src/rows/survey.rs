@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 
 use warploom_runtime::lang::Element;
+use warploom_runtime::lang::ir::Type;
 use warploom_runtime::{Device, Error, Result, Stream, Tensor};
 
 use super::RowConfig;
@@ -18,6 +19,8 @@ pub struct RowSurvey {
     /// Those worth timing, of which the first is the default.
     pub candidates: Vec<RowConfig>,
     pub(super) elements: usize,
+    /// Those of its operands.
+    pub(super) types: Vec<Type>,
 }
 
 /// What the tuner wants of the launches on this thread.
@@ -64,7 +67,8 @@ pub fn tune_rows<T: Element, const R: usize>(
     out: &mut Tensor<T, R>,
     run: impl Fn(&mut Tensor<T, R>) -> Result<()>,
 ) -> Result<Vec<Ranked<RowConfig>>> {
-    let (survey, mut outcome) = (RowSurvey::of(stream, || run(out))?, Outcome::new());
+    let survey = RowSurvey::of(stream, || run(out))?;
+    let mut outcome = Outcome::of(survey.types.iter().copied());
     let run = |&config: &RowConfig, out: &mut _| survey.with(config, || run(out));
     let ranking =
         rank(device, stream, survey.candidates.clone(), out, run, |out, run| outcome.check(stream, out, run))?;

@@ -4,11 +4,14 @@
 //! problem. The file is the one that `WARPLOOM_TUNING_FILE` names, or else `.cache/warploom/tuning.json` in the home folder.
 
 mod file;
+mod outcome;
 mod stopwatch;
 mod trial;
+mod tuned;
 
 pub use crate::rows::{RowConfig, RowSurvey, tune_rows};
 pub use file::TuningFile;
+pub(crate) use outcome::{Observed, Outcome, UNWRITTEN};
 pub use stopwatch::Stopwatch;
-pub(crate) use trial::Outcome;
 pub use trial::{Ranked, rank};
+pub(crate) use tuned::{Entry, Tuned};

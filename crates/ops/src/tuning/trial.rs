@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use warploom_runtime::lang::{Element, InOut, kernel};
-use warploom_runtime::{Device, Error, Result, Stream, Tensor, ensure};
+use warploom_runtime::lang::{InOut, kernel};
+use warploom_runtime::{Device, Error, Result, Stream};
 
 use super::Stopwatch;
 
@@ -59,36 +59,4 @@ pub fn rank<C: std::fmt::Display, S>(
     let mut ranking = Vec::from_iter(candidates.into_iter().zip(&times[1..]).map(ranked));
     ranking.sort_by_key(|ranked| ranked.time);
     Ok(ranking)
-}
-
-/// What an output holds after a run of the first candidate, which is the default. The others must agree with it.
-pub(crate) struct Outcome<T>(Option<Vec<T>>);
-
-impl<T: Element> Outcome<T> {
-    pub(crate) fn new() -> Self {
-        Self(None)
-    }
-
-    pub(crate) fn check<const R: usize>(
-        &mut self,
-        stream: &Stream,
-        out: &mut Tensor<T, R>,
-        run: &dyn Fn(&mut Tensor<T, R>) -> Result<()>,
-    ) -> Result<()> {
-        // An output may be read as well, so it starts as a number, and one that is unlikely to be the result.
-        stream.copy_from_host(&vec![T::nearest(113.0); out.len()], out)?;
-        run(out)?;
-        let got = stream.download(&*out)?;
-        let expected = self.0.get_or_insert_with(|| got.clone());
-        let pairs = got.iter().zip(&*expected).map(|(got, expected)| (got.widen(), expected.widen()));
-        let largest =
-            pairs.clone().map(|(_, expected)| expected.abs()).filter(|size| size.is_finite()).fold(0.0, f64::max);
-        // Another order of a sum may round the other way, and short sums of 8-bit floats keep 14 bits.
-        let tolerance = 2.0 * crate::check::spacing::<T>(largest) + largest / 512.0;
-        for (index, (got, expected)) in pairs.enumerate() {
-            let agrees = got == expected || (got - expected).abs() <= tolerance || got.is_nan() && expected.is_nan();
-            ensure!(agrees, "check", "element {index} is {got}, and with the default configuration it is {expected}");
-        }
-        Ok(())
-    }
 }

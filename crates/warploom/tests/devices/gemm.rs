@@ -346,7 +346,8 @@ fn the_caller_may_own_the_workspace(device: &Device) -> Outcome {
     let [a, b] = [[m, k], [k, n]].map(|shape| Matrix::<f16>::random(stream, shape, Lie::Dense, rng));
     let (plan, mut out) =
         (Gemm::new(n, k).config(configs(device)[0]).build(device)?, Matrix::poisoned(stream, [m, n], Lie::Dense));
-    let mut workspace = stream.alloc([plan.workspace_len(a.view(), b.view())?])?;
+    let mut workspace = stream.alloc([plan.workspace_len(1, a.view(), b.view())?])?;
+    assert_eq!(plan.workspace_len(1, a.view().slice(0, ..0)?, b.view())?, 0);
     let short = plan.run_in(workspace.view_mut().slice(0, 8..)?, stream, a.view(), b.view(), (), out.view_mut());
     assert_eq!(short.unwrap_err().to_string(), "gemm: the workspace has 760 bytes, and this run needs 768");
     plan.run_in(&mut workspace, stream, a.view(), b.view(), (), out.view_mut())?;

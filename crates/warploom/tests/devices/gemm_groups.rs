@@ -15,10 +15,16 @@ pub fn add(suite: &mut Suite) {
         suite.targets(&TIERS),
         composable_kernels_groups_are_right,
         one_graph_replays_with_other_sizes,
+        a_transposed_a_runs_in_the_callers_workspace,
         experts_of_ordinary_widths_are_right,
         a_captured_layer_follows_its_router,
     );
-    add!(suite.both(), sizes_past_the_rows_fail_and_harm_nothing, impossible_layers_are_named);
+    add!(
+        suite.both(),
+        sizes_past_the_rows_fail_and_harm_nothing,
+        a_layer_is_tuned_and_runs_in_the_callers_workspace,
+        impossible_layers_are_named
+    );
 }
 
 /// Compares the rows that groups have, and finds the rest unwritten.
@@ -94,6 +100,17 @@ fn one_graph_replays_with_other_sizes(device: &Device) -> Outcome {
         }
     }
     Ok(())
+}
+
+fn a_transposed_a_runs_in_the_callers_workspace(device: &Device) -> Outcome {
+    let (stream, sizes, [m, n, k]) = (&device.stream()?, [3, 0, 70, 7], [80, 24, 40]);
+    let ([_, b, bias], mut out) = (tensors(stream, 4, [m, n, k]), Matrix::poisoned(stream, [m, n], Lie::Dense));
+    let (a, given) =
+        (Matrix::random(stream, [m, k], Lie::Flipped, &mut Rng::with_seed(3)), stream.upload(&sizes, [4])?);
+    let plan = biased(n, k).transpose_a(true).build_grouped(device)?;
+    let mut workspace = stream.alloc([plan.workspace_len(4, a.view().t(), b.batches(4))?])?;
+    plan.run_in(&mut workspace, stream, a.view().t(), b.batches(4), &given, bias.view(), out.view_mut())?;
+    check(stream, [&a, &b, &bias], &sizes, &out)
 }
 
 fn sizes_past_the_rows_fail_and_harm_nothing(device: &Device) -> Outcome {
@@ -199,10 +216,26 @@ fn a_captured_layer_follows_its_router(device: &Device) -> Outcome {
         logits.fill_with(|| rng.f32());
     }
     logits[6 + 4] = f32::NAN;
+    logits[2 * 6..3 * 6].fill(f32::NEG_INFINITY);
     stream.copy_from_host(&logits, &mut given)?;
     stream.replay(&graph)?;
-    assert!(out.download(stream).iter().all(|([token, _], value)| value.is_nan() == (*token == 1)));
+    for ([token, _], value) in out.download(stream) {
+        assert_eq!([value.is_nan(), value == f16::ZERO], [token == 1, token == 2], "token {token} has {value}");
+    }
     Ok(())
+}
+
+fn a_layer_is_tuned_and_runs_in_the_callers_workspace(device: &Device) -> Outcome {
+    let (stream, logits) = (&device.stream()?, [0.5, 0.0, 1.0, -1.0, 2.0, 0.0]);
+    let (layer, given) = (Layer::new(stream, [2, 3, 2, 12, 4], Lie::Dense), stream.upload(&logits, [2, 3])?);
+    let (mut plan, mut out) = (layer.moe.build(device)?, Matrix::poisoned(stream, layer.x.shape, Lie::Dense));
+    assert!(plan.tune(stream, layer.x.view(), &given, layer.experts())?.iter().all(|ranking| ranking.len() > 1));
+    let mut workspace = stream.alloc([plan.workspace_len(2, layer.experts())?])?;
+    let short = workspace.view_mut().slice(0, 16..)?;
+    let short = plan.run_in(short, stream, layer.x.view(), &given, layer.experts(), out.view_mut()).unwrap_err();
+    assert!(short.to_string().starts_with("moe: the workspace has"), "{short}");
+    plan.run_in(&mut workspace, stream, layer.x.view(), &given, layer.experts(), out.view_mut())?;
+    layer.check(stream, &logits, &out)
 }
 
 fn impossible_layers_are_named(device: &Device) -> Outcome {

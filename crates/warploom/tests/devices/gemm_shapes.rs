@@ -16,9 +16,15 @@ pub fn add(suite: &mut Suite) {
         random_problems_of_each_type_are_right,
         composable_kernels_small_shapes_are_right_for_each_split,
         a_batch_invariant_plan_gives_a_row_the_same_bits_in_any_company,
+        batches_that_only_the_output_has_count_for_the_workspace,
         contractions_are_right_with_and_without_merged_views,
     );
-    add!(suite.both(), all_row_counts_share_twelve_kernels, impossible_batches_and_formulas_are_named);
+    add!(
+        suite.both(),
+        all_row_counts_share_twelve_kernels,
+        a_contraction_runs_in_the_callers_workspace,
+        impossible_batches_and_formulas_are_named
+    );
     for target in TIERS {
         add!(suite.gpu(target), larger_random_problems_are_right, composable_kernels_large_shapes_are_right);
     }
@@ -179,6 +185,20 @@ fn a_batch_invariant_plan_gives_a_row_the_same_bits_in_any_company(device: &Devi
     plan.run(stream, a.view(), b.view(), (), &mut all)?;
     plan.run(stream, a.view().slice(0, 77..78)?, b.view(), (), &mut one)?;
     assert_eq!(stream.download(&one)?, stream.download(all.view().slice(0, 77..78)?)?);
+    let refusal = Gemm::<f32>::linear(n, k).batch_invariant().build(device).unwrap_err();
+    assert_eq!(refusal.to_string(), "gemm: a batch-invariant plan takes bf16 or f16, not f32");
+    Ok(())
+}
+
+fn batches_that_only_the_output_has_count_for_the_workspace(device: &Device) -> Outcome {
+    let (stream, [batches, m, n, k]) = (&device.stream()?, [3, 4, 16, 256]);
+    let plan = Gemm::<f16>::linear(n, k).config(Config { splits: 2, ..configs(device)[0] }).build(device)?;
+    let (a, b) = (stream.upload(&[f16::ONE; 1024], [m, k])?, stream.upload(&[f16::ONE; 4096], [n, k])?);
+    let (mut workspace, mut out) =
+        (stream.alloc([plan.workspace_len(batches, &a, &b)?])?, stream.alloc([batches, m, n])?);
+    assert_eq!(workspace.len(), batches * plan.workspace_len(1, &a, &b)?);
+    plan.run_in(&mut workspace, stream, &a, &b, (), &mut out)?;
+    assert_eq!(stream.download(&out)?, vec![f16::from_f32(256.0); batches * m * n]);
     Ok(())
 }
 
@@ -246,5 +266,18 @@ fn impossible_batches_and_formulas_are_named(device: &Device) -> Outcome {
         let refusal = Contraction::<f32, 2, 2, 2>::new(device, formula, [2, 3], [3, 4]).unwrap_err().to_string();
         assert!(refusal.contains(reason), "{refusal}");
     }
+    Ok(())
+}
+
+fn a_contraction_runs_in_the_callers_workspace(device: &Device) -> Outcome {
+    // Every other element is read, so both operands are copied.
+    let (stream, plan) = (&device.stream()?, Contraction::<f32, 2, 2, 2>::new(device, "ik,jk->ij", [3, 5], [3, 5])?);
+    let (ones, mut out) = (stream.upload(&[1.0; 30], [30])?, stream.alloc([3, 3])?);
+    let a = ones.view().strided([3, 5], [10, 2])?;
+    let mut workspace = stream.alloc([plan.workspace_len(a, a)?])?;
+    let short = plan.run_in(workspace.view_mut().slice(0, ..16)?, stream, a, a, &mut out).unwrap_err();
+    assert!(short.to_string().contains("the workspace has 16 bytes"), "{short}");
+    plan.run_in(&mut workspace, stream, a, a, &mut out)?;
+    assert_eq!(stream.download(&out)?, [5.0; 9]);
     Ok(())
 }

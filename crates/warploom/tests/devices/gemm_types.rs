@@ -17,7 +17,7 @@ pub fn add(suite: &mut Suite) {
         a_long_sum_of_8_bit_floats_is_accurate,
         scales_of_tensors_rows_and_blocks_are_applied,
     );
-    add!(suite.both(), impossible_scales_are_named);
+    add!(suite.both(), weights_of_8_bits_are_right_on_the_portable_tier, impossible_scales_are_named);
 }
 
 fn f32_keeps_every_bit_unless_tf32_is_named(device: &Device) -> Outcome {
@@ -116,6 +116,19 @@ fn quantised_weights_are_right_for_any_group(device: &Device) -> Outcome {
     for (index, case) in cases.into_iter().enumerate() {
         check_weights(device, Gemm::<bf16>::linear_int4, case, index % 2 == 0)?;
         check_weights(device, Gemm::<f16>::linear_int8, case, index % 2 == 1)?;
+    }
+    Ok(())
+}
+
+fn weights_of_8_bits_are_right_on_the_portable_tier(device: &Device) -> Outcome {
+    for config in ["16x64x64,stages=3,band=1,warps=1x4", "64x32x128,stages=2,band=1,warps=2x2"] {
+        let config = config.parse()?;
+        check_weights(
+            device,
+            |n, k, group| Gemm::<bf16>::linear_int8(n, k, group).config(config),
+            [70, 40, 256, 64],
+            true,
+        )?;
     }
     Ok(())
 }

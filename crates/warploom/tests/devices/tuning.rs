@@ -3,6 +3,9 @@
 use std::fs;
 
 use fastrand::Rng;
+use warploom::ops::Sliding;
+use warploom::ops::gemm::{Contraction, Output, RowSums};
+use warploom::ops::pool::{Kind, Pool};
 use warploom::ops::softmax::Softmax;
 use warploom::ops::tuning::{RowSurvey, TuningFile, rank, tune_rows};
 use warploom::prelude::*;
@@ -14,6 +17,9 @@ pub fn add(suite: &mut Suite) {
     add!(
         suite.both(),
         later_plans_use_what_was_tuned,
+        an_epilogue_that_magnifies_rounding_is_tuned,
+        further_outputs_are_compared,
+        contractions_and_poolings_are_tuned,
         row_operators_are_tuned_alike,
         a_wrong_candidate_stops_the_tuner
     );
@@ -34,7 +40,7 @@ fn later_plans_use_what_was_tuned(device: &Device) -> Outcome {
     let (default, other, problem) = (plan.config(1, m)?, plan.config(1, 999)?, plan.problem_name(1, m)?);
     assert_eq!(file.read(device)?.get(&problem), None);
 
-    let ranking = plan.tune(stream, a.view(), b.view(), ())?;
+    let ranking = plan.tune(stream, 1, a.view(), b.view(), ())?;
     assert!(
         ranking.len() > 4
             && ranking.is_sorted_by_key(|ranked| ranked.time)
@@ -46,12 +52,62 @@ fn later_plans_use_what_was_tuned(device: &Device) -> Outcome {
     );
 
     let unusual = ranking.iter().rfind(|ranked| ranked.config != default).unwrap().config;
-    for (saved, expected) in [(unusual.to_string(), unusual), ("512x512x512,stages=9,band=1,warps=1x1".into(), default)]
-    {
-        file.save(device, &problem, &saved)?;
+    let (too_large, untraceable) = ("512x512x512,stages=9,band=1,warps=1x1", "16x32x20,stages=2,band=1,warps=1x1");
+    assert!(gemm.clone().config(untraceable.parse()?).build(device)?.kernels(1, m).is_err());
+    for (saved, expected) in [(&*unusual.to_string(), unusual), (too_large, default), (untraceable, default)] {
+        file.save(device, &problem, saved)?;
         let later = gemm.clone().build(device)?;
         assert_eq!([later.config(1, m)?, later.config(1, 999)?], [expected, other]);
+        assert!(later.configs().contains(&expected) && !later.configs().contains(&untraceable.parse()?));
     }
+    Ok(())
+}
+
+/// Each sum is zero but for its rounding, which depends on the order, and the epilogue gives its sign.
+fn an_epilogue_that_magnifies_rounding_is_tuned(device: &Device) -> Outcome {
+    let (stream, rng, [m, n, k]) = (&device.stream()?, &mut Rng::with_seed(3), [2, 16, 512]);
+    let half = Matrix::<f32>::random(stream, [n, k / 2], Lie::Dense, rng);
+    let a = Matrix::<f32>::new(stream, [m, k], Lie::Dense, |row, at| if row == 0 && at >= k / 2 { -1.0 } else { 1.0 });
+    let b = Matrix::<f32>::new(stream, [n, k], Lie::Dense, |row, at| half.at(row, at % (k / 2)));
+    let mut plan = Gemm::<f32>::linear(n, k).epilogue(|acc: Tile<f32>| (acc * 1e9).tanh()).build(device)?;
+    let ranking = plan.tune(stream, 2, a.view(), b.view(), ())?;
+    assert!(ranking.iter().any(|ranked| ranked.config.splits != ranking[0].config.splits));
+    assert!(TuningFile::default().read(device)?.contains_key(&plan.problem_name(2, m)?));
+    Ok(())
+}
+
+fn further_outputs_are_compared(device: &Device) -> Outcome {
+    let (stream, rng, [m, n, k]) = (&device.stream()?, &mut Rng::with_seed(4), [3, 40, 16]);
+    let [a, b] = [m, n].map(|rows| Matrix::<f16>::random(stream, [rows, k], Lie::Dense, rng));
+    let (mut wide, mut sums) = (stream.alloc([m, n])?, stream.alloc([m])?);
+    let mut tune = |is_right: bool| {
+        let gemm = Gemm::<f16>::linear(n, k).epilogue(move |acc: Tile<f32>, wide: Output<f32>, sums: RowSums| {
+            wide.store(&acc);
+            // The size of a block differs between configurations.
+            sums.of(&(acc.clone() + if is_right { 0.0 } else { warploom::lang::block_size() as f32 }));
+            acc.cast::<f16>()
+        });
+        gemm.build(device)?.tune(stream, 1, a.view(), b.view(), (&mut wide, &mut sums))
+    };
+    assert!(tune(true)?.len() > 1);
+    let refusal = tune(false).unwrap_err().to_string();
+    assert!(refusal.contains("element 0 of output 2"), "{refusal}");
+    Ok(())
+}
+
+fn contractions_and_poolings_are_tuned(device: &Device) -> Outcome {
+    let (stream, file) = (&device.stream()?, TuningFile::default());
+    let x = Matrix::<f16>::random(stream, [2 * 4 * 2, 8], Lie::Dense, &mut Rng::with_seed(5));
+    let x = x.view().reshape([2, 4, 2, 8])?;
+    let mut contraction = Contraction::<_, 4, 4, 4>::new(device, "bqhd,bkhd->bhqk", x.shape(), x.shape())?;
+    let fastest = contraction.tune(stream, x, x)?[0].config.to_string();
+    assert!(file.read(device)?.iter().any(|(name, config)| name.contains("bqhd,bkhd->bhqk") && *config == fastest));
+
+    let pool = || Pool::new(device, Kind::Max, Sliding::new([2])).channels(warploom::ops::Channels::Last);
+    let ranking = pool().tune(stream, x)?;
+    assert_eq!((ranking.len(), pool().config(x)?), (9, ranking[0].config));
+    file.save(device, &pool().problem_name(x)?, "threads=32,channels=1")?;
+    assert_eq!(pool().config(x)?.threads, 32);
     Ok(())
 }
 
