@@ -3,8 +3,8 @@
 //! Each is made once for a device, and then run any number of times, from any thread.
 //!
 //! The operators other than [`Gemm`] take tensors of any rank and strides, as a [`Source`] or a [`Sink`]. An axis may be
-//! negative, and −1 is the last. They compile a kernel when they first meet a layout or a class of widths: [`warm`]
-//! does that ahead of time. A tensor may have any size, but an axis that is indexed, or a line that is scanned or
+//! negative, and −1 is the last. They compile a kernel when they first meet a layout or a class of sizes: [`warm`]
+//! and [`warm_up_to`] do that ahead of time. A tensor may have any size, but an axis that is indexed, or a line that is scanned or
 //! normalised, has at most 2³¹ − 2²⁴ elements.
 
 mod activation;
@@ -34,4 +34,14 @@ use warploom_runtime::{Result, Stream};
 /// same runs neither compile, allocate nor synchronise.
 pub fn warm(stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<()> {
     stream.capture(work).map(drop)
+}
+
+/// [`warm`] for each count from 1 to `most`: of tokens, say. `work` is given the count.
+///
+/// Where rows merge into one line or are reduced, their number is part of the class of sizes that a kernel serves.
+pub fn warm_up_to(stream: &Stream, most: usize, mut work: impl FnMut(usize) -> Result<()>) -> Result<()> {
+    const AT_ONCE: usize = 64;
+    // From the largest down, so that a workspace seldom grows.
+    let mut some = |last: usize| warm(stream, || (1..=last).rev().take(AT_ONCE).try_for_each(&mut work));
+    (1..=most).rev().step_by(AT_ONCE).try_for_each(&mut some)
 }

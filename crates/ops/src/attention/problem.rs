@@ -1,11 +1,12 @@
 //! The description of an attention layer, and its rules.
 
+use std::f32::consts::LOG2_E;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
 use warploom_runtime::lang::{Feature, Float, Half, In, Parameter, Target, Val};
-use warploom_runtime::{Device, Result, ensure};
+use warploom_runtime::{Device, Error, Result, ensure};
 
 use super::score::alibi_slope;
 use super::{Append, Backward, Plan, Position, Score};
@@ -74,8 +75,8 @@ pub(super) struct Layer {
     pub(super) dropout: f32,
     /// How many closures change or hide scores.
     pub(super) closures: usize,
-    /// The last cap, which is kept to be checked.
-    cap: f32,
+    /// The first cap that is impossible, which is kept to be refused.
+    bad_cap: Option<f32>,
 }
 
 impl Layer {
@@ -90,7 +91,7 @@ impl Layer {
     }
 
     fn check(&self, target: Target) -> Result<()> {
-        let Self { heads, kv_heads, sizes, scale, dropout, cap, .. } = *self;
+        let Self { heads, kv_heads, sizes, scale, dropout, bad_cap, .. } = *self;
         ensure!(target.has(Feature::Mma), "attention", "it needs sm_80 or later, and the target is {target}");
         ensure!((1..=MAX_HEADS).contains(&heads), "attention", "it takes 1 to {MAX_HEADS} heads, not {heads}");
         ensure!(heads.is_multiple_of(kv_heads), "attention", "{heads} heads cannot be split into {kv_heads} groups");
@@ -101,10 +102,11 @@ impl Layer {
                 "a head has 1 to {MAX_HEAD_SIZE} values, not {size}"
             );
         }
-        ensure!(scale.is_finite(), "attention", "the scale is {scale}, and must be finite");
+        ensure!((scale * LOG2_E).is_finite(), "attention", "the scale is {scale}, and must be finite, and below 2e38");
         ensure!((0.0..1.0).contains(&dropout), "attention", "dropout is {dropout}, and must be from 0 to below 1");
-        ensure!(cap.is_normal() && cap > 0.0, "attention", "the soft cap is {cap}, and must be positive and finite");
-        Ok(())
+        let refusal =
+            |cap| Error::invalid("attention", format!("the soft cap is {cap}, and must be positive and finite"));
+        bad_cap.map(refusal).map_or(Ok(()), Err)
     }
 }
 
@@ -119,7 +121,7 @@ impl<T: Half> Attention<T> {
             mask: Mask::default(),
             dropout: 0.0,
             closures: 0,
-            cap: 1.0,
+            bad_cap: None,
         };
         Self { layer, changes: Vec::new(), filters: Vec::new(), element: PhantomData }
     }
@@ -194,8 +196,16 @@ impl<T: Half, I: Parameter + 'static> Attention<T, I> {
 
     /// Replaces each score by `cap · tanh(score / cap)`.
     pub fn soft_cap(mut self, cap: f32) -> Self {
-        self.layer.cap = cap;
-        self.score(move |score, _, _| (score * cap.recip()).tanh() * cap)
+        self.layer.bad_cap = self.layer.bad_cap.or((!cap.is_normal() || cap < 0.0).then_some(cap));
+        self.score(move |score, _, _| {
+            let ratio = score * cap.recip();
+            // The quick tangent has an absolute error, which the cap multiplies.
+            if cap <= 1024.0 {
+                return ratio.tanh() * cap;
+            }
+            let tanh = ratio.value.tanh();
+            ratio.chain(tanh, tanh.mul_add(-tanh, 1.0)) * cap
+        })
     }
 
     /// Lowers each score by its head's ALiBi slope times the [distance](Position::distance) of its key.

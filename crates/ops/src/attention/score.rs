@@ -92,6 +92,15 @@ impl ops::Mul for Score {
     }
 }
 
+impl ops::Div for Score {
+    type Output = Self;
+
+    fn div(self, other: Self) -> Self {
+        let value = self.value / other.value;
+        Self { value, slope: value.mul_add(-other.slope, self.slope) / other.value }
+    }
+}
+
 macro_rules! constants {
     ($($name:ident::$method:ident has |$other:ident| $derivative:expr;)*) => {$(
         impl<V: IntoVal<f32>> ops::$name<V> for Score {

@@ -1,4 +1,5 @@
-//! Moving elements by indices. An index that is out of range touches nothing, and fails the next synchronisation.
+//! Moving elements by indices. An index that is out of range reads zero or writes nothing, and fails the next
+//! synchronisation.
 
 use std::marker::PhantomData;
 

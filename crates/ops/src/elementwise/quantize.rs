@@ -57,7 +57,10 @@ pub(crate) fn scale_of<Q: Element>(magnitude: Val<f32>) -> Val<f32> {
 
 /// The nearest `Q`, ties to even, saturating. An integer has no NaN, and takes zero for it.
 pub(crate) fn quantize<Q: Element>(x: Val<f32>, scale: Val<f32>) -> Val<Q> {
-    let scaled = x * scale.recip();
+    // One correction makes the product a quotient, so that a tie stays one. Infinities need none, and get NaN from it.
+    let near = x * scale.recip();
+    let corrected = (-near.mul_add(scale, -x)).mul_add(scale.recip(), near);
+    let scaled = corrected.is_nan().select(near, corrected);
     if Q::TYPE.is_integer() { scaled.round_ties_even().cast() } else { scaled.cast() }
 }
 

@@ -75,8 +75,9 @@ impl<T: Real> Rope<T> {
         let [cos, sin] = angles.tables.map(|table| table.apart(NAME, "a table"));
         let (cos, width) = (cos?, x.shape.last().copied().unwrap_or(0));
         let pairs = cos.shape.last().copied().unwrap_or(0);
+        ensure!(!x.shape.is_empty(), NAME, "x is a scalar, and must have an axis");
         ensure!(
-            width > 0 && pairs <= width / 2,
+            pairs <= width / 2,
             NAME,
             "the tables have shape {:?}, and x has {:?}: too many angles",
             cos.shape,

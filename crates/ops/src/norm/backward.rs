@@ -140,7 +140,7 @@ impl Norm {
 
 impl<T: Real> Backward<T> {
     /// Puts a run on a stream. `x` and `weight` are the forward pass's, with any residual added, and `gradient` is with
-    /// respect to its output.
+    /// respect to its output. That may be [`InPlace`](crate::InPlace) in the gradient of `x`.
     pub fn run<'a>(
         &self,
         stream: &Stream,
@@ -149,12 +149,13 @@ impl<T: Real> Backward<T> {
         gradient: impl Into<Source<'a, T>>,
         out: Gradients<'a, T>,
     ) -> Result<()> {
-        let x = x.into().apart(NAME, "x")?;
+        let (x, gradient) = (x.into().apart(NAME, "x")?, gradient.into());
+        let is_in_place = gradient.is_in_place();
         let lines = self.norm.lines(&x.shape)?;
         let (shape, line, is_batch) = (&lines.shape, lines.line, self.norm.kind == Kind::Batch);
         let mut slots: [Option<Operand>; 8] = Default::default();
         slots[X] = Some(lines.full("x", x)?);
-        slots[GRADIENT] = Some(lines.full("the gradient", gradient.into().apart(NAME, "the gradient")?)?);
+        slots[GRADIENT] = Some(lines.full("the gradient", gradient.or(NAME, &out.x.0)?)?);
         slots[WEIGHT] =
             weight.map(|weight| lines.weights("the weight", weight.apart(NAME, "the weight")?)).transpose()?;
         slots[OUT] = Some(lines.full("the gradient of x", out.x.0)?);
@@ -174,11 +175,18 @@ impl<T: Real> Backward<T> {
             if is_batch {
                 self.moments.run(stream, shape, line, &[slots[X].clone(), None], &slots[STATISTICS..WEIGHT])?;
             } else {
-                self.by_line.rows(stream, shape, line, &slots)?;
+                // In place, the gradient is needed once more, so only the statistics are written yet.
+                let mut first = slots.clone();
+                first[OUT].take_if(|_| is_in_place);
+                self.by_line.rows(stream, shape, line, &first)?;
             }
             let sums = [&[of_weight, of_bias], &slots[PROJECTIONS..]].concat();
             self.parameters.run(stream, shape, lines.unweighted(), &slots[..WEIGHT], &sums)?;
-            if is_batch { self.by_element.map(stream, shape, OUT, &slots) } else { Ok(()) }
+            match (is_batch, is_in_place) {
+                (true, _) => self.by_element.map(stream, shape, OUT, &slots),
+                (false, true) => self.by_line.rows(stream, shape, line, &slots),
+                (false, false) => Ok(()),
+            }
         })
     }
 }

@@ -192,7 +192,7 @@ pub(super) struct Lines {
 impl Lines {
     fn regroup<'a>(&self, operand: Operand<'a>) -> Operand<'a> {
         match self.split {
-            Some((axis, size)) => operand.split(axis, size),
+            Some((axis, size)) => operand.split_into(axis, [self.shape[axis], size]),
             None => operand,
         }
     }

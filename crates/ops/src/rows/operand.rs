@@ -149,9 +149,16 @@ impl<'a> Operand<'a> {
     }
 
     /// Splits an axis into whole groups of `inner` elements, which are along the axis after it.
-    pub(crate) fn split(mut self, axis: usize, inner: usize) -> Self {
-        self.shape.insert_many(axis, [self.shape[axis].checked_div(inner).unwrap_or(0)]);
-        self.strides.insert_many(axis, [self.strides[axis].wrapping_mul(inner)]);
+    pub(crate) fn split(self, axis: usize, inner: usize) -> Self {
+        let groups = self.shape[axis].checked_div(inner).unwrap_or(0);
+        self.split_into(axis, [groups, inner])
+    }
+
+    /// Likewise into so many groups, which their size does not tell if it is zero.
+    pub(crate) fn split_into(mut self, axis: usize, [groups, inner]: [usize; 2]) -> Self {
+        assert!(groups * inner <= self.shape[axis], "the groups must lie in the axis");
+        self.shape.insert(axis, groups);
+        self.strides.insert(axis, self.strides[axis].wrapping_mul(inner));
         self.shape[axis + 1] = inner;
         self
     }

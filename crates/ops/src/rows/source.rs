@@ -34,6 +34,10 @@ impl<T> From<InPlace> for Source<'_, T> {
 }
 
 impl<'a, T: Element> Source<'a, T> {
+    pub(crate) fn is_in_place(&self) -> bool {
+        self.0.is_none()
+    }
+
     /// The operand, for an operator that cannot write over it.
     pub(crate) fn apart(self, operation: &'static str, name: &str) -> Result<Operand<'a>> {
         self.0.ok_or_else(|| Error::invalid(operation, format!("{name} cannot be in place")))

@@ -5,7 +5,7 @@ use warploom::prelude::*;
 use warploom_testing::{Outcome, Suite, add};
 
 use crate::array::{LIES, coordinates};
-use crate::attention_case::{Case, Pass, SEED, Storage, Table};
+use crate::attention_case::{Case, Change, Pass, SEED, Storage, Table};
 
 pub const TIERS: [Target; 2] = [Target::SM_80, Target::SM_90A];
 pub const CAUSAL: Mask = Mask { align: Align::BottomRight, left: None, right: Some(0) };
@@ -22,12 +22,13 @@ pub fn add(suite: &mut Suite) {
         packed_sequences_stay_apart,
         empty_problems_run,
         closures_are_traced_and_differentiated,
+        a_closure_may_have_any_slope_where_it_is_hidden,
         dropout_is_seeded_and_the_same_backward,
         gradients_may_be_added_in_any_order,
         every_configuration_is_right_or_refused,
     );
     add!(suite.targets(&[Target::SM_89]), the_widest_heads_fit_a_consumer_card);
-    add!(suite.both(), later_plans_use_what_was_tuned, mistakes_are_named);
+    add!(suite.both(), later_plans_use_what_was_tuned, a_large_finite_mask_gives_the_mean, mistakes_are_named);
     for target in TIERS {
         add!(
             suite.gpu(target),
@@ -182,6 +183,33 @@ fn closures_are_traced_and_differentiated(device: &Device) -> Outcome {
         .score(|score, at, table| score * score * table.load([at.sequence, at.head, at.query, at.key]) / 4.0 - score)
         .visible(|at, _| at.query.ne(3) & ((at.query + at.key + at.sequence) % 3).ne(0));
     own.run_as::<bf16, bf16>(device, attention)?;
+    Ok(())
+}
+
+/// The divisor is zero just past the diagonal. So large a cap changes nothing.
+fn a_closure_may_have_any_slope_where_it_is_hidden(device: &Device) -> Outcome {
+    let change: Change = |score, [.., query, key], _| {
+        let (divisor, square) = (1.0 + query.abs_diff(key) as f64, score * score);
+        [score / (1.0 + square) / divisor, (1.0 - square) / (1.0 + square).powi(2) / divisor]
+    };
+    let case =
+        prefill(device, Case { mask: CAUSAL, change: Some(change), sizes: [16; 2], ..Case::new(32, 32).trained() });
+    let attention = case.attention().inputs::<Table>().soft_cap(1e9);
+    let attention = attention.score(|score, at, _| score / (score * score + 1.0) / (1.0 - at.distance.cast::<f32>()));
+    case.run_as::<f16, f16>(device, attention)?;
+    Ok(())
+}
+
+/// Four warps share the keys, unevenly.
+fn a_large_finite_mask_gives_the_mean(device: &Device) -> Outcome {
+    let (stream, keys) = (&device.stream()?, 41);
+    let values = Vec::from_iter((0..keys * 16).map(|at| f16::from_f32((at / 16) as f32)));
+    let (q, v) = (stream.zeros([1, 1, 1, 16])?, stream.upload(&values, [1, keys, 1, 16])?);
+    let (bias, mut out) = (stream.upload(&vec![-1e9f32; keys], [1, 1, 1, keys])?, stream.alloc([1, 1, 1, 16])?);
+    let plan = Attention::<f16>::new(1, 16).bias().build(device)?;
+    let plan = plan.with_config("16x64,stages=2,band=1,warps=1x4,splits=1".parse()?);
+    plan.run(stream, Batch::new(&q, &v, &v), &bias, &mut out)?;
+    assert_eq!(stream.download(&out)?, [f16::from_f32(20.0); 16]);
     Ok(())
 }
 
@@ -341,7 +369,8 @@ fn mistakes_are_named(device: &Device) -> Outcome {
         (new(1, 64).value_size(257), "not 257"),
         (new(1, 64).scale(f32::NAN), "scale is NaN"),
         (new(1, 64).dropout(1.0), "dropout is 1"),
-        (new(1, 64).soft_cap(0.0), "soft cap is 0"),
+        (new(1, 64).scale(3e38), "below 2e38"),
+        (new(1, 64).soft_cap(0.0).soft_cap(30.0), "soft cap is 0"),
     ] {
         refused(attention.build(device).map(drop), cause);
     }

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use warploom::ops::elementwise::*;
-use warploom::ops::{InPlace, Real, warm};
+use warploom::ops::{InPlace, Real, warm, warm_up_to};
 use warploom::prelude::*;
 use warploom_testing::{Outcome, Suite, add};
 
@@ -22,6 +22,8 @@ pub fn add(suite: &mut Suite) {
         quantisation_is_nearest_for_each_granularity,
         mistaken_shapes_are_named,
         a_warmed_run_compiles_nothing,
+        warming_up_to_a_count_covers_all_below_it,
+        rope_takes_an_empty_axis,
     );
     add!(suite.targets(&[Target::SM_75]), quantisation_is_nearest_for_each_granularity);
 }
@@ -225,18 +227,20 @@ fn quantisation_is_nearest_for_each_granularity(device: &Device) -> Outcome {
                 .zip(&x.values)
                 .for_each(|(at, x)| expected[block(at)] = expected[block(at)].max(x.abs() / largest));
             scales.check(stream, &expected, EXACT, granularity);
+            let scales = scales.download(stream);
             for ((at, x), got) in coordinates(shape).zip(&x.values).zip(q.download(stream)) {
-                let nearest = |scaled: f64| {
-                    Q::nearest(if Q::TYPE.is_integer() { scaled.round_ties_even() } else { scaled }).widen()
-                };
-                assert!(
-                    [0.999_999, 1.000_001].map(|error| nearest(error * x / expected[block(at)])).contains(&got),
-                    "{granularity:?} {at:?}: {x} gave {got}"
-                );
+                let scaled = f64::from(*x as f32 / scales[block(at)] as f32);
+                let nearest = Q::nearest(if Q::TYPE.is_integer() { scaled.round_ties_even() } else { scaled });
+                assert_eq!(got, nearest.widen(), "{granularity:?} {at:?}: {x}");
             }
         }
         Ok(())
     }
+    // The scale is 7, and the first two quotients are ties.
+    let stream = &device.stream()?;
+    let (x, mut q) = (stream.upload(&[45.5f32, -87.5, 889.0], [3])?, stream.alloc::<i8, 1>([3])?);
+    Quantize::new(device).run(stream, &x, Granularity::Row, &mut q, &mut stream.alloc([1])?)?;
+    assert_eq!(stream.download(&q)?, [6, -12, 127]);
     check::<i8>(device, 127.0).and(check::<e4m3>(device, 448.0)).and(check::<e5m2>(device, 57_344.0))
 }
 
@@ -268,4 +272,22 @@ fn a_warmed_run_compiles_nothing(device: &Device) -> Outcome {
     double.run(stream, InPlace, &mut x)?;
     assert_eq!((stream.download(&x)?, device.compiled_kernels().len()), (vec![2, 4, 6], 1));
     Ok(())
+}
+
+fn warming_up_to_a_count_covers_all_below_it(device: &Device) -> Outcome {
+    let device = &device.context().map_or(Ok(Device::simulator()), |context| Device::from_context(context.clone()))?;
+    let (stream, next) = (&device.stream()?, Map::new(device, |x: Val<i32>| x + 1));
+    let mut x = stream.zeros([70, 24])?;
+    let mut run = |rows| next.run(stream, InPlace, x.view_mut().slice(0, ..rows)?);
+    warm_up_to(stream, 70, &mut run)?;
+    let compiled = device.compiled_kernels().len();
+    (1..=70).try_for_each(run)?;
+    assert_eq!((device.compiled_kernels().len(), stream.download(&x)?[0]), (compiled, 70));
+    Ok(())
+}
+
+fn rope_takes_an_empty_axis(device: &Device) -> Outcome {
+    let (stream, rope) = (&device.stream()?, Rope::<f32>::new(device, RopeStyle::Interleaved));
+    let table = stream.zeros([2, 0])?;
+    Ok(rope.run(stream, InPlace, Angles::new(&table, &table), &mut stream.zeros([2, 0])?)?)
 }

@@ -24,6 +24,7 @@ pub fn add(suite: &mut Suite) {
         hard_values_are_right,
         the_output_can_be_quantised,
         gradients_match_differences,
+        groups_may_have_no_channels,
         impossible_problems_are_named,
     );
 }
@@ -189,6 +190,11 @@ fn gradients_match_differences(device: &Device) -> Outcome {
         let [mut of_weight, mut of_bias] = [(); 2].map(|()| Array::poisoned(stream, weight.shape, Lie::Dense));
         let out = Gradients::new(of_x.view_mut()).weight(of_weight.view_mut()).bias(of_bias.view_mut());
         case.norm.backward(device)?.run(stream, x.view(), Some(weight.view().into()), upstream.view(), out)?;
+        let mut in_place = stream.upload(&stream.download(upstream.view())?, SHAPE)?;
+        let out = Gradients::new(&mut in_place).weight(of_weight.view_mut());
+        case.norm.backward(device)?.run(stream, x.view(), Some(weight.view().into()), InPlace, out)?;
+        let pairs = stream.download(&in_place)?.into_iter().zip(stream.download(of_x.view())?);
+        assert!(pairs.into_iter().all(|(a, b): (f32, f32)| (a - b).abs() < 1e-5), "{:?}", case.norm);
         let (x, weight, upstream, bias) =
             (&x.values, &weight.values, &upstream.values, &vec![0.0; weight.values.len()]);
         of_x.check(stream, &differences(x, upstream, |x| case.apply(x, weight, bias)), SINGLE, case.norm);
@@ -201,6 +207,11 @@ fn gradients_match_differences(device: &Device) -> Outcome {
         of_bias.check(stream, &differences(bias, upstream, |bias| case.apply(x, weight, bias)), SINGLE, case.norm);
     }
     Ok(())
+}
+
+fn groups_may_have_no_channels(device: &Device) -> Outcome {
+    let (stream, plan) = (&device.stream()?, Norm::group(2).build::<f32, f32>(device)?);
+    Ok(plan.run(stream, InPlace, Extras::new(), &mut stream.zeros([2, 0, 3])?)?)
 }
 
 fn impossible_problems_are_named(device: &Device) -> Outcome {

@@ -108,7 +108,8 @@ pub(in crate::attention) fn attention_hopper<T: Half, C: Float, I>(
             let (span, [head, first]) = owner.get();
             let (span, at) = (Span { start: bounded(span.start), ..span }, [head, bounded(first)]);
             let by_row = products.distribution().reduced(Dim::Columns);
-            let [factors, logarithms] = totals.finish(form.has_sinks.then(|| Tile::filled(&by_row, batch.sinks[head])));
+            let [factors, logarithms] =
+                totals.divisors(form.has_sinks.then(|| Tile::filled(&by_row, batch.sinks[head]))).finish();
             let scale =
                 if form.has_scales { batch.tables.scales[1].load(head / layer.group()) } else { Val::from(1.0) };
             let span = if form.packed_queries { span } else { Span { start: 0.into(), len: out.shape()[1], ..span } };

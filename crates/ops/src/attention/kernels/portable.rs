@@ -12,7 +12,7 @@ use warploom_runtime::lang::{
 use super::feed::{Feed, Tokens};
 use super::scoring::{Place, Scoring, Sight};
 use super::sequences::{Side, Span, by_token};
-use super::softmax::{Softmax, finite};
+use super::softmax::{Divisors, Softmax};
 use super::work::{Cut, Item, Work};
 use super::{declared, multiplied};
 use crate::attention::batch::{DeviceBatch, Form};
@@ -23,9 +23,7 @@ const PIECE: u32 = 32;
 
 /// Shared memory in which the warps across a tile, which have each seen other keys, meet.
 struct Meeting {
-    /// Warps by rows.
-    logarithms: InOut<f32, 2>,
-    /// Warps by rows by columns, with a gap that spreads the rows over the banks.
+    /// Warps by rows by columns, with a gap that spreads the rows over the banks. The gap holds their divisors.
     sums: InOut<f32, 3>,
     config: Config,
     corner: [Val<u32>; 2],
@@ -34,24 +32,26 @@ struct Meeting {
 impl Meeting {
     fn new(config: Config, corner: [Val<u32>; 2]) -> Self {
         let (warps, rows) = (config.teams()[1], config.tile[0]);
-        Self { logarithms: shared([warps, rows]), sums: shared([warps, rows, PIECE + 8]), config, corner }
+        Self { sums: shared([warps, rows, PIECE + 8]), config, corner }
     }
 
     fn own(&self) -> Val<u32> {
         self.corner[1] / self.config.accumulator()[1]
     }
 
-    /// This warp's factors, and the log-sum-exp, over all warps' keys.
-    fn join(&self, [factors, own]: [Tile<f32>; 2]) -> [Tile<f32>; 2] {
-        let window = |warp: Val<u32>| self.logarithms.t().window((self.corner[0], warp), own.shape());
-        window(self.own()).store(&own);
+    /// The divisors over all warps' keys.
+    fn join(&self, own: &Divisors) -> Divisors {
+        let windows = |warp: Val<u32>| {
+            [PIECE, PIECE + 1].map(|column| self.of_warp(warp).window((self.corner[0], column), own.sum.shape()))
+        };
+        windows(self.own()).iter().zip([&own.shift, &own.sum]).for_each(|(window, tile)| window.store(tile));
         sync_block();
-        let all = Vec::from_iter((0..self.config.teams()[1]).map(|warp| window(warp.into()).load(own.distribution())));
-        let shift = all.iter().fold(own.clone(), |highest, other| highest.max(other)).map(finite);
-        let sum =
-            all.iter().fold(shift.map(|_| 0.0.into()), |sum: Tile<f32>, other| sum + (other - &shift).fast_exp2());
-        let total = shift + sum.fast_log2();
-        [factors * (own - total.map(finite)).fast_exp2(), total]
+        let load = |warp: u32| windows(warp.into()).map(|window| window.load(own.sum.distribution()));
+        own.joined(&Vec::from_iter((0..self.config.teams()[1]).map(load)))
+    }
+
+    fn of_warp(&self, warp: Val<u32>) -> InOut<f32, 2> {
+        self.sums.transform(|layout| layout.freeze(0, warp))
     }
 
     /// Stores the sum of all warps' sums.
@@ -59,13 +59,12 @@ impl Meeting {
         let [rows, columns] = sums.shape();
         let width = PIECE.min(1 << columns.trailing_zeros());
         let spread = Distribution::coalesced([self.config.tile[0], width], block_size(), 4);
-        let of_warp = |warp: Val<u32>| self.sums.transform(|layout| layout.freeze(0, warp));
         for column in (0..columns).step_by(width as usize) {
-            of_warp(self.own())
+            self.of_warp(self.own())
                 .window((self.corner[0], 0), [rows, width])
                 .store(&sums.piece([0, column], [rows, width]));
             sync_block();
-            let part = |warp: u32| of_warp(warp.into()).window([0, 0], spread.shape()).load(&spread);
+            let part = |warp: u32| self.of_warp(warp.into()).window([0, 0], spread.shape()).load(&spread);
             let total = (1..self.config.teams()[1]).fold(part(0), |total, warp| total + part(warp));
             window.part([0, column], spread.shape()).store(&total.cast());
             sync_block();
@@ -192,7 +191,7 @@ fn attend<T: Half, C: Float, I, O: Float>(
             };
             let sinks = form.has_sinks.then(|| Tile::from_fn(&products.distribution().reduced(Dim::Columns), sink));
             let [factors, logarithms] =
-                meeting.iter().fold(softmax.take().finish(sinks), |own, meeting| meeting.join(own));
+                meeting.iter().fold(softmax.take().divisors(sinks), |own, meeting| meeting.join(&own)).finish();
             let factors = factors * (value_scale * layer.boost());
 
             let queries = item.sequence.queries;

@@ -240,6 +240,11 @@ impl Scores {
         boost: f32,
         means: &Tile<f32>,
     ) -> Tile<f32> {
-        (gradients.zip(means, |gradient, mean| gradient.mul_add(boost, -mean)) * probabilities).zip(&self.slopes, times)
+        // Where a score is hidden, its closure may have any slope.
+        let slopes = self.slopes.zip(probabilities, |slope, probability| match slope.constant() {
+            Some(_) => slope,
+            None => probability.eq(0.0).select(0.0, slope),
+        });
+        (gradients.zip(means, |gradient, mean| gradient.mul_add(boost, -mean)) * probabilities).zip(&slopes, times)
     }
 }

@@ -5,6 +5,7 @@ use std::f32::consts::LOG2_E;
 use warploom_runtime::lang::{Accumulator, Dim, Distribution, Tile, TileVar, Val, when};
 
 use super::scoring::Scores;
+use crate::attention::score::times;
 
 /// How far a score may exceed its row's shift, in units of ln 2. A shift that seldom moves seldom rescales the output.
 const HEADROOM: f32 = 8.0;
@@ -72,19 +73,39 @@ impl Softmax {
 }
 
 impl Totals {
-    /// What makes each row's weights probabilities, and its log-sum-exp in units of ln 2, with its `sinks` if there are
-    /// any. A row that sees nothing has zero and −∞.
-    pub(super) fn finish(&self, sinks: Option<Tile<f32>>) -> [Tile<f32>; 2] {
-        let (mut shift, mut sum) = (self.shift.clone(), self.sums.sum(Dim::Columns));
-        let mut factor = shift.map(|_| Val::from(1.0));
-        if let Some(sinks) = sinks.map(|sinks| sinks * LOG2_E) {
-            let highest = shift.max(&sinks).map(finite);
-            factor = (shift - &highest).fast_exp2();
-            (sum, shift) = (sum * &factor + (sinks - &highest).fast_exp2(), highest);
-        }
+    /// Each row's whole sum, with its `sinks` if there are any.
+    pub(super) fn divisors(&self, sinks: Option<Tile<f32>>) -> Divisors {
+        let (shift, sum) = (self.shift.clone(), self.sums.sum(Dim::Columns));
+        let own = Divisors { correction: shift.map(|_| Val::from(1.0)), shift, sum };
+        let Some(sinks) = sinks else { return own };
+        own.joined(&[[&own.shift, &own.sum].map(Tile::clone), [sinks * LOG2_E, own.sum.map(|_| 1.0.into())]])
+    }
+}
+
+/// Each row's sum of weights at a `shift`, and the `correction` that takes this warp's weights to that shift.
+pub(super) struct Divisors {
+    pub(super) shift: Tile<f32>,
+    pub(super) sum: Tile<f32>,
+    correction: Tile<f32>,
+}
+
+impl Divisors {
+    /// Those of all these shifts and sums, among which are its own. A logarithm would not do in place of the two: a
+    /// large shift rounds it away.
+    pub(super) fn joined(&self, all: &[[Tile<f32>; 2]]) -> Self {
+        let highest = all[1..].iter().fold(all[0][0].clone(), |highest, [shift, _]| highest.max(shift));
+        let correction = |shift: &Tile<f32>| (shift - &highest.map(finite)).fast_exp2();
+        let corrected = |[shift, sum]: &[Tile<f32>; 2]| sum * &correction(shift);
+        let sum = all[1..].iter().fold(corrected(&all[0]), |sum, other| sum + corrected(other));
+        Self { correction: self.correction.zip(&correction(&self.shift), times), shift: highest, sum }
+    }
+
+    /// What makes each row's weights probabilities, and its log-sum-exp in units of ln 2. A row that sees nothing has
+    /// zero and −∞.
+    pub(super) fn finish(&self) -> [Tile<f32>; 2] {
         [
-            sum.zip(&factor, |sum, factor| sum.eq(0.0).select(0.0, factor * sum.fast_recip())),
-            shift.map(finite) + sum.fast_log2(),
+            self.sum.zip(&self.correction, |sum, correction| sum.eq(0.0).select(0.0, correction * sum.fast_recip())),
+            self.shift.map(finite) + self.sum.fast_log2(),
         ]
     }
 }
