@@ -2,6 +2,7 @@
 
 #[cfg(feature = "bindgen")]
 mod bindgen;
+mod chart;
 mod pip;
 mod ptxas;
 mod shipped;
@@ -15,6 +16,8 @@ const USAGE: &str = "usage: cargo xtask TASK
 
 tasks:
   bindgen   regenerate the bindings in crates/sys from NVIDIA's headers (needs pip and libclang)
+  chart FILE...
+            draw docs/speed.svg from the output of `warploom bench --json`
   ptxas [PATH...]
             assemble the operators' kernels, or else these PTX files and folders, and fail on spills and serialised wgmma (needs pip)";
 
@@ -22,6 +25,7 @@ fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["bindgen"] => generate_bindings(),
+        ["chart", ref paths @ ..] if !paths.is_empty() => chart::write(paths),
         ["ptxas"] => shipped::modules().and_then(|modules| ptxas::check(&modules)),
         ["ptxas", ref paths @ ..] => ptxas::check_files(paths),
         _ => Err(USAGE.into()),
