@@ -32,10 +32,11 @@ pub(crate) fn name_of<T: PartialEq>(names: &[(T, &'static str)], value: T) -> Op
     names.iter().find(|entry| entry.0 == value).map(|entry| entry.1)
 }
 
-/// Fails the build unless a type has the layout that the C compiler gave it.
+/// Fails the build unless a type has the layout that the C compiler gave it. That was on Linux, whose `long` is
+/// wider than Windows's.
 macro_rules! layout {
     ($name:ident, size = $size:literal, align = $align:literal, [$($field:ident = $offset:literal),* $(,)?]) => {
-        #[cfg(target_pointer_width = "64")]
+        #[cfg(all(unix, target_pointer_width = "64"))]
         const _: () = {
             assert!(size_of::<$name>() == $size && align_of::<$name>() == $align);
             $(assert!(core::mem::offset_of!($name, $field) == $offset);)*
