@@ -12,9 +12,9 @@ const PATH: &str = "docs/speed.svg";
 const LINE: usize = 17;
 const COLUMN: usize = 440;
 const PARITY: f64 = 255.0;
-const DOUBLING: f64 = 70.0;
+const DOUBLING: f64 = 50.0;
 /// A bar is cut off at these speeds. Its label is not.
-const RANGE: [f64; 2] = [0.45, 4.0];
+const RANGE: [f64; 2] = [0.3, 6.5];
 
 #[derive(Deserialize)]
 struct Report {
@@ -47,16 +47,15 @@ fn escaped(text: &str) -> String {
     text.replace(char::is_control, " ").replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
-/// The bars, under a line for each library that they are measured against.
+/// The bars, under a line for each baseline.
 fn lines(reports: &[Report]) -> Vec<Line<'_>> {
     let rows = reports.iter().flat_map(|report| &report.rows);
-    let bars =
-        rows.filter_map(|row| Some((row.baseline.as_ref()?.split([' ', ',']).next()?, &*row.name, row.speedup?)));
+    let bars = rows.filter_map(|row| Some((row.baseline.as_deref()?, &*row.name, row.speedup?)));
     let mut groups: Vec<(&str, Vec<Line>)> = Vec::new();
-    for (library, name, speed) in bars {
-        match groups.iter_mut().find(|group| group.0 == library) {
+    for (baseline, name, speed) in bars {
+        match groups.iter_mut().find(|group| group.0 == baseline) {
             Some((_, lines)) => lines.push(Line::Bar(name, speed)),
-            None => groups.push((library, vec![Line::Baseline(library), Line::Bar(name, speed)])),
+            None => groups.push((baseline, vec![Line::Baseline(baseline), Line::Bar(name, speed)])),
         }
     }
     groups.into_iter().flat_map(|group| group.1).collect()
@@ -113,8 +112,8 @@ fn bar(name: &str, speed: f64) -> String {
 fn losses_are_drawn_and_names_stay_text() -> Result {
     let report = |rows: &str| serde_json::from_str(&format!(r#"{{"device": "GPU", "rows": [{rows}]}}"#));
     let svg = draw(&[report(r#"{"name": "<a>&", "baseline": "cuDNN 9", "speedup": 0.5}, {"name": "alone"}"#)?])?;
-    assert!(svg.contains(r#">&lt;a&gt;&amp;</text><rect x="185.0" y="-10" width="70.0""#), "{svg}");
-    assert!(svg.contains("Against cuDNN<") && !svg.contains("alone"));
+    assert!(svg.contains(r#">&lt;a&gt;&amp;</text><rect x="205.0" y="-10" width="50.0""#), "{svg}");
+    assert!(svg.contains("Against cuDNN 9<") && !svg.contains("alone"));
     assert!(draw(&[report(r#"{"name": "alone"}"#)?]).is_err());
     Ok(())
 }
