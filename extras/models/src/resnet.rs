@@ -1,0 +1,242 @@
+//! ResNet, with timm's names for the weights.
+//!
+//! Each batch norm is folded into the convolution before it, and biases, shortcuts and ReLUs are epilogues. So a layer
+//! is one kernel, which reads its input once and writes its output once. Images have their channels last.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use rayon::prelude::*;
+use serde::Deserialize;
+use warploom::ops::conv::{self, Conv, Residual, Shape};
+use warploom::ops::gemm::{self, Input, epilogue};
+use warploom::ops::pool::{Kind, Pool};
+use warploom::ops::{Channels, Sliding};
+use warploom::prelude::*;
+
+use crate::weights::{Weights, upload_rounded};
+
+const BATCH_NORM_EPS: f32 = 1e-5;
+
+/// Which ResNet it is.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Architecture {
+    /// Eight blocks of two convolutions.
+    Resnet18,
+    /// Sixteen bottlenecks of three.
+    Resnet50,
+}
+
+/// The part of timm's `config.json` that describes the model.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Config {
+    /// Its layers.
+    pub architecture: Architecture,
+    /// How many logits an image gets.
+    pub num_classes: usize,
+}
+
+/// The height, width and channels of an image.
+type Size = [usize; 3];
+type Bias = PerColumn<bf16>;
+type BiasAndShortcut = (Bias, Residual<bf16>);
+
+/// A convolution and its batch norm. Its epilogue takes the inputs `I`.
+struct Layer<I: Input<bf16> = Bias> {
+    plan: Arc<conv::Plan<bf16, I>>,
+    weight: Tensor<bf16, 4>,
+    bias: Tensor<bf16>,
+    output: Size,
+}
+
+/// `relu(last(first(x)) + shortcut(x))`.
+struct Block {
+    first: Vec<Layer>,
+    last: Layer<BiasAndShortcut>,
+    /// Without one, the shortcut is `x`.
+    projection: Option<Layer>,
+}
+
+/// A ResNet for images of one size.
+pub struct ResNet {
+    stem: Layer,
+    pool: Pool<bf16>,
+    pooled: Size,
+    blocks: Vec<Block>,
+    average: Pool<bf16>,
+    head: gemm::Plan<bf16, Bias, f32>,
+    head_weight: Tensor<bf16, 2>,
+    head_bias: Tensor<bf16>,
+    plans: Plans,
+}
+
+fn batch_of(stream: &Stream, batch: usize, [height, width, channels]: Size) -> Result<Tensor<bf16, 4>> {
+    Ok(stream.alloc([batch, height, width, channels])?)
+}
+
+impl Layer {
+    fn run(&self, stream: &Stream, x: &Tensor<bf16, 4>) -> Result<Tensor<bf16, 4>> {
+        let mut y = batch_of(stream, x.shape()[0], self.output)?;
+        self.plan.run(stream, x, &self.weight, &self.bias, &mut y)?;
+        Ok(y)
+    }
+}
+
+impl Block {
+    fn run(&self, stream: &Stream, x: &Tensor<bf16, 4>) -> Result<Tensor<bf16, 4>> {
+        let projected = self.projection.as_ref().map(|layer| layer.run(stream, x)).transpose()?;
+        let shortcut = Channels::Last.pixels(projected.as_ref().unwrap_or(x).view())?;
+        let mut inner = self.first[0].run(stream, x)?;
+        for layer in &self.first[1..] {
+            inner = layer.run(stream, &inner)?;
+        }
+        let mut y = batch_of(stream, x.shape()[0], self.last.output)?;
+        self.last.plan.run(stream, &inner, &self.last.weight, (&self.last.bias, shortcut), &mut y)?;
+        Ok(y)
+    }
+}
+
+impl ResNet {
+    /// Uploads the weights, and builds the plans for RGB images of this height and width.
+    pub fn new(device: &Device, config: Config, weights: &Weights, [height, width]: [usize; 2]) -> Result<Self> {
+        let stream = &device.stream()?;
+        let mut loader = Loader { device, stream, weights, plans: Plans::default() };
+        let stem =
+            loader.layer(["conv1", "bn1"].map(String::from), [height, width, 3], [64, 7, 2], Activation::Relu)?;
+        let pooled = [stem.output[0].div_ceil(2), stem.output[1].div_ceil(2), 64];
+
+        let depths = match config.architecture {
+            Architecture::Resnet18 => [2, 2, 2, 2],
+            Architecture::Resnet50 => [3, 4, 6, 3],
+        };
+        let mut blocks = Vec::<Block>::new();
+        for (stage, depth) in depths.into_iter().enumerate() {
+            for index in 0..depth {
+                let (width, stride) = (64 << stage, if stage > 0 && index == 0 { 2 } else { 1 });
+                let (first, last): (&[_], _) = match config.architecture {
+                    Architecture::Resnet18 => (&[[width, 3, stride]], [width, 3, 1]),
+                    Architecture::Resnet50 => (&[[width, 1, 1], [width, 3, stride]], [4 * width, 1, 1]),
+                };
+                let input = blocks.last().map_or(pooled, |block| block.last.output);
+                blocks.push(loader.block(&format!("layer{}.{index}", stage + 1), input, first, last, stride)?);
+            }
+        }
+
+        let (classes, features) = (config.num_classes, blocks.last().map_or(0, |block| block.last.output[2]));
+        let add_bias = |acc: Tile<f32>, bias: Bias| acc + bias.load().cast();
+        Ok(Self {
+            stem,
+            pool: Pool::new(device, Kind::Max, Sliding::new([3]).stride([2]).padding([1])).channels(Channels::Last),
+            pooled,
+            blocks,
+            average: Pool::global(device, Kind::Average).channels(Channels::Last),
+            head: Gemm::linear(classes, features).epilogue(add_bias).build(device)?,
+            head_weight: weights.upload(stream, "fc.weight", [classes, features])?,
+            head_bias: weights.upload(stream, "fc.bias", [classes])?,
+            plans: loader.plans,
+        })
+    }
+
+    /// Compiles the convolutions for a batch on all cores. Otherwise the first run compiles them one by one.
+    pub fn compile(&self, batch: usize) -> Result<()> {
+        let (plain, joining) = (self.plans.plain.par_iter(), self.plans.joining.par_iter());
+        let compiled = plain.map(|(_, plan)| plan.compile(batch)).chain(joining.map(|(_, plan)| plan.compile(batch)));
+        Ok(compiled.collect::<warploom::Result<()>>()?)
+    }
+
+    /// The logits, as `[batch, classes]`, of normalised images of `[batch, height, width, 3]`.
+    pub fn logits(&self, stream: &Stream, images: &Tensor<bf16, 4>) -> Result<Tensor<f32, 2>> {
+        let (batch, [classes, features]) = (images.shape()[0], self.head_weight.shape());
+        let mut x = batch_of(stream, batch, self.pooled)?;
+        self.pool.run(stream, &self.stem.run(stream, images)?, &mut x)?;
+        for block in &self.blocks {
+            x = block.run(stream, &x)?;
+        }
+        let (mut means, mut logits) = (batch_of(stream, batch, [1, 1, features])?, stream.alloc([batch, classes])?);
+        self.average.run(stream, &x, &mut means)?;
+        self.head.run(stream, &means.reshape([batch, features])?, &self.head_weight, &self.head_bias, &mut logits)?;
+        Ok(logits)
+    }
+}
+
+/// A convolution's output channels, its taps along each axis, and its stride.
+type Filter = [usize; 3];
+
+/// Layers of one shape share a plan.
+#[derive(Default)]
+struct Plans {
+    plain: HashMap<(Size, Filter, Activation), Arc<conv::Plan<bf16, Bias>>>,
+    joining: HashMap<(Size, Filter), Arc<conv::Plan<bf16, BiasAndShortcut>>>,
+}
+
+struct Loader<'a> {
+    device: &'a Device,
+    stream: &'a Stream,
+    weights: &'a Weights,
+    plans: Plans,
+}
+
+fn convolution([height, width, channels]: Size, [filters, taps, stride]: Filter) -> Conv<bf16> {
+    let sliding = Sliding::new([taps, taps]).stride([stride]).padding([taps / 2]);
+    Conv::new(Shape { channels: Channels::Last, ..Shape::new(channels, filters, [height, width], sliding) })
+}
+
+impl Loader<'_> {
+    fn block(&mut self, name: &str, input: Size, filters: &[Filter], last: Filter, stride: usize) -> Result<Block> {
+        let names = |index: usize| ["conv", "bn"].map(|kind| format!("{name}.{kind}{}", index + 1));
+        let (mut first, mut size) = (Vec::new(), input);
+        for (index, &filter) in filters.iter().enumerate() {
+            first.push(self.layer(names(index), size, filter, Activation::Relu)?);
+            size = first[index].output;
+        }
+
+        let join = |acc: Tile<f32>, bias: Bias, shortcut: Residual<bf16>| {
+            (acc + bias.load().cast() + shortcut.load().cast()).relu().cast::<bf16>()
+        };
+        let plan = convolution(size, last).epilogue(join).build(self.device)?;
+        let plan = self.plans.joining.entry((size, last)).or_insert(plan.into()).clone();
+        let last = self.fold(plan, names(first.len()), size, last)?;
+
+        let names = [0, 1].map(|index| format!("{name}.downsample.{index}"));
+        let project = || self.layer(names, input, [last.output[2], 1, stride], Activation::Identity);
+        let projection = (last.output != input || stride > 1).then(project).transpose()?;
+        Ok(Block { first, last, projection })
+    }
+
+    fn layer(&mut self, names: [String; 2], input: Size, filter: Filter, activation: Activation) -> Result<Layer> {
+        let plan = convolution(input, filter).epilogue(epilogue::bias(activation)).build(self.device)?;
+        let plan = self.plans.plain.entry((input, filter, activation)).or_insert(plan.into()).clone();
+        self.fold(plan, names, input, filter)
+    }
+
+    /// In inference a batch norm is a scale and a shift for each channel. The scale goes into the weights.
+    fn fold<I: Input<bf16>>(
+        &self,
+        plan: Arc<conv::Plan<bf16, I>>,
+        [conv, norm]: [String; 2],
+        [height, width, channels]: Size,
+        [filters, taps, stride]: Filter,
+    ) -> Result<Layer<I>> {
+        let of_norm = |part| self.weights.get(&format!("{norm}.{part}"), &[filters]);
+        let (gain, variance) = (of_norm("weight")?, of_norm("running_var")?);
+        let (shift, mean) = (of_norm("bias")?, of_norm("running_mean")?);
+        let scale = Vec::from_iter((0..filters).map(|f| gain[f] / (variance[f] + BATCH_NORM_EPS).sqrt()));
+        let bias = Vec::from_iter((0..filters).map(|f| shift[f] - mean[f] * scale[f]));
+
+        // PyTorch has a filter's channels before its taps, and we have them after.
+        let (stored, area) =
+            (self.weights.get(&format!("{conv}.weight"), &[filters, channels, taps, taps])?, taps * taps);
+        let mut weight = Vec::with_capacity(stored.len());
+        for (filter, scale) in stored.chunks(channels * area).zip(scale) {
+            weight.extend((0..area).flat_map(|tap| filter[tap..].iter().step_by(area)).map(|value| value * scale));
+        }
+        Ok(Layer {
+            plan,
+            weight: upload_rounded(self.stream, &weight, [filters, taps, taps, channels])?,
+            bias: upload_rounded(self.stream, &bias, [filters])?,
+            output: [height.div_ceil(stride), width.div_ceil(stride), filters],
+        })
+    }
+}
