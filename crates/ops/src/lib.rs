@@ -32,6 +32,8 @@ use warploom_runtime::{Result, Stream};
 
 /// Compiles the kernels and reserves the workspace that the runs in `work` need, and does not run them. After it, the
 /// same runs neither compile, allocate nor synchronise.
+///
+/// A graph keeps the workspace that it captured to itself, so while it lives the next run or capture allocates another.
 pub fn warm(stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<()> {
     stream.capture(work).map(drop)
 }

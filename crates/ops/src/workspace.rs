@@ -9,12 +9,15 @@ use warploom_runtime::{Borrow, Result, Stream, Tensor, TensorViewMut, ensure};
 use crate::rows::Operand;
 
 /// It grows to the largest run so far. Runs on different streams take turns at it.
+///
+/// A graph keeps the tensor that it captured to itself while it lives. A replay takes no turn, so it could come between
+/// two kernels of another run.
 #[derive(Debug)]
-pub(crate) struct Workspace<T = u8>(Mutex<Option<Tensor<T>>>);
+pub(crate) struct Workspace<T = u8>(Mutex<Vec<Tensor<T>>>);
 
 impl<T> Default for Workspace<T> {
     fn default() -> Self {
-        Self(Mutex::new(None))
+        Self(Mutex::default())
     }
 }
 
@@ -26,16 +29,17 @@ impl<T: Element> Workspace<T> {
         len: usize,
         work: impl FnOnce(TensorViewMut<T>) -> Result<()>,
     ) -> Result<()> {
-        let mut workspace = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let context = stream.cuda().map(|stream| stream.context());
         let is_there = |tensor: &Tensor<T>| {
             tensor.buffer().map(|buffer| buffer.allocation().context().clone()).as_ref() == context
         };
-        let workspace = match &mut *workspace {
-            Some(workspace) if workspace.len() >= len && is_there(workspace) => workspace,
-            slot => slot.insert(stream.alloc([len])?),
-        };
-        work(workspace.view_mut())
+        let free = all.extract_if(.., |tensor| !stream.shares_with_a_graph(tensor));
+        let largest = free.filter(|tensor| tensor.len() >= len && is_there(tensor)).max_by_key(Tensor::len);
+        let mut workspace = largest.map_or_else(|| stream.alloc([len]), Ok)?;
+        let outcome = work(workspace.view_mut());
+        all.push(workspace);
+        outcome
     }
 }
 

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use crate::fault::GraphRecord;
-use crate::lang::ir;
+use crate::lang::{Element, ir};
 use crate::sim::{Memory, Simulator};
 use crate::stream::Queue;
-use crate::{Error, Result, Stream, cuda, lock};
+use crate::view::Elements;
+use crate::{Error, Result, Stream, Tensor, cuda, lock};
 
 /// Captured work. It keeps alive the tensors and kernels that it uses.
 #[derive(Debug)]
@@ -26,6 +27,13 @@ pub(crate) enum Step {
 }
 
 impl Step {
+    fn memory(&self) -> &[Memory] {
+        match self {
+            Self::Launch { memory, .. } => memory,
+            Self::Clear(memory) => std::slice::from_ref(memory),
+        }
+    }
+
     pub(crate) fn run(&self) -> Result<()> {
         match self {
             Self::Launch { simulator, kernel, arguments, memory } => {
@@ -80,6 +88,20 @@ impl Stream {
                 Recording::Simulated(lock(queue).capture.take().unwrap_or_default())
             }
         }))
+    }
+
+    /// Whether a tensor is used by a graph, other than one that this stream is still capturing. Memory that carries
+    /// results from one launch to the next must not be, if another thread may replay that graph between them.
+    pub fn shares_with_a_graph<T: Element, const R: usize>(&self, tensor: &Tensor<T, R>) -> bool {
+        match (&*self.0, tensor.view().elements) {
+            (Queue::Gpu(queue), Elements::Gpu(buffer)) => queue.stream.shares(buffer.allocation()),
+            (Queue::Simulated(queue), Elements::Simulated(memory)) => {
+                let queue = lock(queue);
+                let captured = queue.capture.iter().flatten().flat_map(Step::memory);
+                memory.owners() > 1 + captured.filter(|it| it.address() == memory.address()).count()
+            }
+            _ => false,
+        }
     }
 
     /// Runs a graph, which any stream of the same device may have captured.

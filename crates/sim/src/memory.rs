@@ -54,6 +54,11 @@ impl Memory {
         self.address
     }
 
+    /// How many share it, this one included.
+    pub fn owners(&self) -> usize {
+        Arc::strong_count(&self.words)
+    }
+
     /// Its size in bytes.
     pub fn len(&self) -> usize {
         self.len

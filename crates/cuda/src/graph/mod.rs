@@ -14,7 +14,7 @@ pub use builder::{GraphBuilder, Node};
 
 use crate::memory::allocation::Memory;
 use crate::stream::order::{Mode, hold_for_recording};
-use crate::{Access, Context, Error, Handle, Result, Status, Stream, lock};
+use crate::{Access, Allocation, Context, Error, Handle, Result, Status, Stream, lock};
 
 /// Something that a graph can hold a share of: any `Arc`, a texture or a surface.
 pub trait KeepAlive {
@@ -98,6 +98,13 @@ impl Stream {
         let capturing = Capturing::begin(self)?;
         work()?;
         Ok(capturing.finish()?.update(graph)?)
+    }
+
+    /// Whether something keeps an allocation alive besides its owner and this stream's capture: a graph, say.
+    pub fn shares(&self, allocation: Allocation) -> bool {
+        let (capture, key) = (lock(&self.0.capture), Arc::as_ptr(allocation.0).addr());
+        let is_captured = capture.as_ref().is_some_and(|capture| capture.accesses.contains_key(&key));
+        Arc::strong_count(allocation.0) > 1 + usize::from(is_captured)
     }
 
     /// Queues a graph's work, ordered like one launch that makes all its reads and writes.
