@@ -29,6 +29,8 @@ const NARROW_ROW: f64 = 1.8;
 const START: f64 = 5000.0;
 /// The bytes of the narrowest panel of a shared tile.
 const NARROWEST: u32 = 32;
+/// The lines of the lowest one.
+const FEWEST_LINES: u32 = 8;
 
 /// A problem on a device.
 #[derive(Clone, Copy, Debug)]
@@ -65,6 +67,11 @@ impl Chooser {
         let problem = &self.problem;
         match config {
             Config::Gemm(inner, form) => {
+                ensure!(
+                    problem.has_patches(),
+                    NAME,
+                    "{config}: this strided gradient's dilation needs a direct kernel"
+                );
                 ensure!(self.allows(form), NAME, "{config}: this pass, filter or stride does not have that form");
                 ensure!(form != Form::Swapped || inner.splits == 1, NAME, "{config}: a swapped product is not split");
                 let is_column = matches!(inner.tier, Tier::Portable { warps: [_, 1] }) && inner.splits == 1;
@@ -74,6 +81,8 @@ impl Chooser {
                     NAME,
                     "{config}: an unstaged product has one warp across, a depth of 16 or 32, and no splits"
                 );
+                let is_whole = problem.groups == 1 || problem.y.channels.is_multiple_of(inner.tile[1]);
+                ensure!(form != Form::Unstaged || is_whole, NAME, "{config}: an unstaged tile lies in one group");
                 let (is_hopper, has_teams) = inner.specialized().map_or((false, false), |(it, _)| (true, it.teams > 1));
                 ensure!(!is_hopper || self.suits_tma, NAME, "{config}: TMA cannot take this filter, stride or padding");
                 let is_even = !problem.has_phases() || !has_teams && inner.splits == 1;
@@ -131,7 +140,12 @@ impl Chooser {
         let halve = |&config: &gemm::Config| {
             let [m, n, k] = config.tile;
             let stages = if config.specialized().is_some() { (2 * config.stages).min(16) } else { config.stages };
-            let may_halve = self.problem.pass != Pass::Weight && k * self.size > NARROWEST;
+            let may_halve = match self.problem.pass {
+                Pass::Forward => k * self.size > NARROWEST,
+                // A step is also the lines of the weights' shared tile.
+                Pass::Data => k * self.size > NARROWEST && k > FEWEST_LINES,
+                Pass::Weight => false,
+            };
             may_halve.then_some(gemm::Config { tile: [m, n, k / 2], stages, ..config })
         };
         let mut least = usize::MAX;
@@ -185,20 +199,24 @@ impl Chooser {
 
     /// The unstaged candidates, each with its cycles.
     fn unstaged(&self, batch: usize) -> Vec<(f64, Config)> {
-        let Slide { size: taps, stride, .. } = self.problem.slides[2];
+        // The share of a patch that its neighbours do not have. A folded one overlaps them along the width alone.
+        let overlapping = &self.problem.slides[if self.problem.groups > 1 { 0 } else { 2 }..];
+        let fresh: f64 = overlapping.iter().map(|it| f64::from(it.stride.min(it.size)) / f64::from(it.size)).product();
         let timed = |([rows, columns], depth, warps): ([u32; 2], u32, u32)| {
             let (tile, tier) = ([rows * warps, columns, depth], Tier::Portable { warps: [warps, 1] });
             let config = gemm::Config { tile, stages: 2, band: 1, tier, splits: 1, direct: false };
-            let Size { mnk: [m, n, k], unaligned_bytes, .. } = self.gemm_size(&config, Form::Unstaged, batch);
-            let tiles = (m.div_ceil(tile[0] as usize) * n.div_ceil(columns as usize)).div_ceil(self.sm_count as usize);
-            let [rows, columns, depth, warps, fresh] = [rows, columns, depth, warps, stride.min(taps)].map(f64::from);
+            let Size { batches, mnk: [m, n, k], unaligned_bytes, .. } = self.gemm_size(&config, Form::Unstaged, batch);
+            let tiles = batches * m.div_ceil(tile[0] as usize) * n.div_ceil(columns as usize);
+            let [rows, columns, depth, warps] = [rows, columns, depth, warps].map(f64::from);
             // For each place along K: the tensor cores, L1, and the pixels that the patch before did not have.
-            let each = (rows * columns / 1000.0).max((rows + columns) / 48.0)
-                + rows / depth * PATCH_ROW * fresh / f64::from(taps);
+            let each = (rows * columns / 1000.0).max((rows + columns) / 48.0) + rows / depth * PATCH_ROW * fresh;
             let copies = 2.0 * (START + unaligned_bytes as f64 / 13.0 / f64::from(self.sm_count));
-            (tiles as f64 * warps * k as f64 * each + copies, Config::Gemm(config, Form::Unstaged))
+            (
+                tiles.div_ceil(self.sm_count as usize) as f64 * warps * k as f64 * each + copies,
+                Config::Gemm(config, Form::Unstaged),
+            )
         };
-        let tiles = [[32, 64], [64, 64], [32, 96], [64, 32], [32, 32], [64, 16], [16, 64]];
+        let tiles = [[32, 64], [32, 96], [32, 32], [64, 16], [32, 16], [16, 64]];
         let shapes =
             tiles.into_iter().flat_map(|tile| [(32, 4), (16, 4), (32, 2)].map(|(depth, warps)| (tile, depth, warps)));
         shapes.map(timed).collect()
@@ -241,7 +259,7 @@ impl Chooser {
 
     /// Those worth trying, fastest first by the model.
     pub(super) fn candidates(&self, batch: usize, aligned: bool) -> Vec<Config> {
-        let mut timed = if self.has_small_groups() || batch == 0 {
+        let mut timed = if self.has_small_groups() || batch == 0 || !self.problem.has_patches() {
             let sizes = [4, 2, 1].into_iter().flat_map(|channels| {
                 (1..=(MOST_SUMS / channels).min(32)).map(move |pixels| Direct { channels, pixels })
             });
@@ -256,10 +274,6 @@ impl Chooser {
         timed.sort_by(|a, b| a.0.total_cmp(&b.0));
         timed.dedup_by_key(|(_, config)| *config);
         let mut configs = Vec::from_iter(timed.into_iter().filter_map(|(_, config)| self.check(config).ok()));
-        // The unstaged cycles are not fitted to measurements, so only tuning prefers that form.
-        if let Some(staged) = configs.iter().position(|config| !matches!(config, Config::Gemm(_, Form::Unstaged))) {
-            configs[..=staged].rotate_right(1);
-        }
         configs.truncate(CANDIDATES);
         configs
     }

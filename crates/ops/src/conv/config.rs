@@ -30,7 +30,7 @@ pub enum Form {
     /// For the gradient of the weights, with the taps along the width moved from `x` to `dy`. With few output channels
     /// that makes a squarer product, which loads less.
     Shifted,
-    /// The plain product with no pipeline, for the forward pass over very few 16-bit channels. It takes a portable
+    /// The plain product with no pipeline, for the forward pass over very few 16-bit channels, or narrow groups. It takes a portable
     /// configuration with one warp across.
     Unstaged,
 }

@@ -20,6 +20,8 @@ use crate::image::{Slides, flat};
 const PANEL: u32 = 128;
 /// The most taps that are moved to `dy`.
 const MOST_SHIFTS: u32 = 7;
+/// The deepest step, to which the channels of a tap are padded.
+const DEEPEST: u32 = 128;
 const POINT: Slide = Slide { size: 1, stride: 1, dilation: 1, padding: [0; 2] };
 
 /// A problem, cut for one configuration.
@@ -62,6 +64,14 @@ impl Problem {
         if self.pass == Pass::Data { self.phases().iter().map(|phases| phases.count).product() } else { 1 }
     }
 
+    /// Whether the columns of its patches can be numbered. The phases of a gradient share a window that has every pixel
+    /// in the filter's reach, which a wide dilation makes huge.
+    pub(super) fn has_patches(&self) -> bool {
+        let sizes = self.phases().map(|phases| phases.window.size);
+        let columns = sizes.into_iter().fold(self.y.channels.next_multiple_of(DEEPEST), u32::saturating_mul);
+        !self.has_phases() || columns < MAX_EXTENT - DEEPEST
+    }
+
     /// Whether the filter's rows are [folded](Implicit::is_folded), for elements of this size.
     fn folds(&self, size: u32) -> bool {
         let Slide { size: taps, dilation, padding: [before, after], .. } = self.slides[2];
@@ -72,7 +82,8 @@ impl Problem {
 
     /// Whether it has the [unstaged](Form::Unstaged) form.
     pub(super) fn may_go_unstaged(&self, size: u32) -> bool {
-        self.pass == Pass::Forward && size == 2 && self.folds(size)
+        let has_narrow_groups = self.groups > 1 && self.x.channels * size <= PANEL / 2 && self.taps() > 1;
+        self.pass == Pass::Forward && size == 2 && (self.folds(size) || has_narrow_groups)
     }
 
     /// Whether it has the [shifted](Form::Shifted) form.

@@ -32,12 +32,12 @@ impl Output {
         })
     }
 
-    /// That of dense images, which [`Self::of`] finds too.
-    pub(super) fn dense<O: Element>(order: Channels, pixels: usize, channels: usize) -> Self {
+    /// That of dense images with dense inputs of the epilogue, which [`Self::of`] finds too.
+    pub(super) fn dense<I: Input<O>, O: Element>(order: Channels, pixels: usize, channels: usize) -> Self {
         let is_both = pixels == 1 || channels == 1;
         match order {
             _ if (order == Channels::Last || is_both)
-                && (channels * size_of::<O>()).is_multiple_of(VECTOR as usize) =>
+                && (channels * size_of::<O>().min(I::NARROWEST)).is_multiple_of(VECTOR as usize) =>
             {
                 Self::Aligned
             }
@@ -90,6 +90,7 @@ impl<T: Element> Residual<T> {
 impl<T: Element, O: Element> Input<O> for Residual<T> {
     type Parameter = In<T, 3>;
     const BYTES_PER_ELEMENT: u32 = size_of::<T>() as u32;
+    const NARROWEST: usize = size_of::<T>();
 
     fn check<'a>(tensors: &mut impl Iterator<Item = TensorInfo<'a>>, extents: Extents) -> Result<bool> {
         let (tensor, [_, rows, columns]) = (tensors.next(), extents.shape);

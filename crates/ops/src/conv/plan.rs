@@ -65,10 +65,10 @@ impl<T: Factor, I: Input<O>, O: Element> Plan<T, I, O> {
         Ok(Self { launcher, forced, tuned, chosen: Mutex::default(), workspace: Workspace::default() })
     }
 
-    /// How a dense output lies, if the epilogue's inputs are aligned.
+    /// How a dense output lies, if the epilogue's inputs are dense too.
     fn dense_output(&self) -> Output {
         let [_, depth, height, width, channels] = self.launcher.problem.lifted(1)[2];
-        Output::dense::<O>(self.launcher.problem.order, depth * height * width, channels)
+        Output::dense::<I, O>(self.launcher.problem.order, depth * height * width, channels)
     }
 
     fn situation(&self, batch: usize, output: Output) -> Situation {
@@ -120,7 +120,9 @@ impl<T: Factor, I: Input<O>, O: Element> Plan<T, I, O> {
         self.launcher.problem.check_batch(max_batch)?;
         let next = |&batch: &usize| (batch < max_batch).then(|| bucket(batch + 1).min(max_batch));
         let most = |most: usize, batch| self.prepare(batch).map(|bytes| most.max(bytes));
-        self.workspace.lend(stream, std::iter::successors(next(&0), next).try_fold(0, most)?, |_| Ok(()))
+        // An empty batch still has a gradient of the weights to write.
+        let least = if self.launcher.problem.pass == Pass::Weight { Some(0) } else { next(&0) };
+        self.workspace.lend(stream, std::iter::successors(least, next).try_fold(0, most)?, |_| Ok(()))
     }
 
     /// Checks the shape of the operand, or the output, with this index.

@@ -8,15 +8,16 @@ use warploom_runtime::lang::{
 
 use super::implicit::Implicit;
 use super::output::Output;
+use super::shape::Problem;
 use crate::gemm::compose::Loader;
 use crate::gemm::{Config, Fusion, Input, Piece};
 
 /// The most steps that are unrolled, so that all their loads can be on their way at once.
-const MOST_UNROLLED: u32 = 8;
+const MOST_UNROLLED: u32 = 9;
 /// The warps on a multiprocessor, for each of which it has the registers.
 const WARPS_PER_SM: u32 = 12;
 
-/// The forward pass of one group. The warps of a block split its tile's rows.
+/// The forward pass, with each tile in one group. The warps of a block split its tile's rows.
 #[kernel]
 pub(super) fn conv_unstaged<T: Factor, I: Input<O>, O: Element>(
     x: In<T, 5>,
@@ -44,11 +45,13 @@ pub(super) fn conv_unstaged<T: Factor, I: Input<O>, O: Element>(
     for [first, column] in tiles {
         let (acc, row) =
             (Accumulator::zeros(&Distribution::warp_fragment([rows, columns])), first + warp_index() * rows);
+        let Problem { groups, y, .. } = implicit.problem;
+        let (group, within) = if groups > 1 { (column / y.channels, column % y.channels) } else { (0.into(), column) };
         // A thread has a quarter of each row's step, in one vector.
         let [of_a, of_b] = [rows, columns].map(|count| Distribution::warp_operand([count, depth], depth / 4));
         let multiply = |step: Val<u32>| {
-            let a = factors.a(0.into(), row, step, [rows, depth]).load(&of_a);
-            acc.mma(&a, &factors.b(0.into(), column, step, [depth, columns]).load(&of_b.t()));
+            let a = factors.a(group, row, step, [rows, depth]).load(&of_a);
+            acc.mma(&a, &factors.b(group, within, step, [depth, columns]).load(&of_b.t()));
         };
         let steps = factors.steps(0.into(), depth);
         match steps.constant() {

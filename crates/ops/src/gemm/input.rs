@@ -36,6 +36,8 @@ pub trait Input<O>: Sized + 'static {
     const BYTES_PER_COLUMN: u32 = 0;
     /// The bytes that it has for each element of the output.
     const BYTES_PER_ELEMENT: u32 = 0;
+    /// The bytes of the narrowest element in those of its tensors whose rows must be aligned for the fast epilogue.
+    const NARROWEST: usize = 16;
     /// How many outputs and totals it has.
     const OUTPUTS: u32 = 0;
     /// How many totals of rows it has, and of columns.
@@ -184,6 +186,7 @@ impl<T: Element, O: Element, const R: usize> Input<O> for PerRow<T, R> {
 impl<T: Element, O: Element, const R: usize> Input<O> for PerColumn<T, R> {
     type Parameter = In<T, R>;
     const BYTES_PER_COLUMN: u32 = size_of::<T>() as u32;
+    const NARROWEST: usize = size_of::<T>();
 
     fn check<'a>(tensors: &mut impl Iterator<Item = TensorInfo<'a>>, extents: Extents) -> Result<bool> {
         check::<R, 1>(tensors, "per-column input", extents, [2])
@@ -201,6 +204,7 @@ impl<T: Element, O: Element, const R: usize> Input<O> for PerColumn<T, R> {
 impl<T: Element, O: Element, const R: usize> Input<O> for PerElement<T, R> {
     type Parameter = In<T, R>;
     const BYTES_PER_ELEMENT: u32 = size_of::<T>() as u32;
+    const NARROWEST: usize = size_of::<T>();
 
     fn check<'a>(tensors: &mut impl Iterator<Item = TensorInfo<'a>>, extents: Extents) -> Result<bool> {
         check::<R, 2>(tensors, "per-element input", extents, [1, 2])
@@ -226,6 +230,7 @@ impl<O: Element> Input<O> for Current<O> {
 
 impl<T: Element, O: Element, const R: usize> Input<O> for Output<T, R> {
     type Parameter = Out<T, R>;
+    const NARROWEST: usize = size_of::<T>();
     const OUTPUTS: u32 = 1;
 
     fn check<'a>(tensors: &mut impl Iterator<Item = TensorInfo<'a>>, extents: Extents) -> Result<bool> {
@@ -259,6 +264,8 @@ macro_rules! tuples {
             type Parameter = ($($input::Parameter,)*);
             const BYTES_PER_COLUMN: u32 = 0 $(+ $input::BYTES_PER_COLUMN)*;
             const BYTES_PER_ELEMENT: u32 = 0 $(+ $input::BYTES_PER_ELEMENT)*;
+            // Sizes are powers of two, so the least is the lowest bit of all.
+            const NARROWEST: usize = 1 << (16usize $(| $input::NARROWEST)*).trailing_zeros();
             const OUTPUTS: u32 = 0 $(+ $input::OUTPUTS)*;
             const TOTALS: [u32; 2] = [0 $(+ $input::TOTALS[0])*, 0 $(+ $input::TOTALS[1])*];
 

@@ -33,9 +33,9 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
         Ok(Self { launcher: Launcher::new(gemm, device), choices, workspace: Workspace::default() })
     }
 
-    /// Whether a dense output has rows that are aligned.
+    /// Whether a dense output, and dense inputs of the epilogue, have rows that are aligned.
     fn may_be_aligned(&self) -> bool {
-        (self.launcher.gemm.columns() * size_of::<O>()).is_multiple_of(16)
+        (self.launcher.gemm.columns() * size_of::<O>().min(I::NARROWEST)).is_multiple_of(16)
     }
 
     pub(super) fn dense(&self, batches: usize, m: usize) -> Result<Situation> {

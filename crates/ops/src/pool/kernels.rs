@@ -1,6 +1,6 @@
 //! Pooling and its gradient. A thread makes a few channels of one pixel, so nothing is scattered.
 
-use warploom_runtime::lang::{In, Out, Val, Var, kernel, set_block, unroll};
+use warploom_runtime::lang::{DeviceIterator, In, Out, Val, Var, kernel, range, set_block, unroll};
 
 use super::Kind;
 use crate::Real;
@@ -12,7 +12,8 @@ pub const NO_INDEX: u32 = u32::MAX;
 /// What sets one kernel apart from the others of its plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Variant {
-    pub(super) slides: Slides,
+    /// With none, the window is the whole image, whatever its size.
+    pub(super) slides: Option<Slides>,
     pub(super) threads: Threads,
     pub(super) has_indices: bool,
 }
@@ -21,9 +22,27 @@ fn is_inside(pixel: [Val<u32>; 3], image: [Val<u32>; 3]) -> Val<bool> {
     pixel[0].lt(image[0]) & pixel[1].lt(image[1]) & pixel[2].lt(image[2])
 }
 
+/// Runs `body` for each pixel of the window at a place, in order.
+fn for_each_pixel(slides: Option<Slides>, place: [Val<u32>; 3], image: [Val<u32>; 3], body: impl Fn([Val<u32>; 3])) {
+    let along = |axis: usize| range(0, image[axis]);
+    match slides {
+        Some(slides) => for_each_tap(&slides, place, |_, pixel| body(pixel)),
+        None => along(0).for_each(|d| along(1).for_each(|h| along(2).for_each(|w| body([d, h, w])))),
+    }
+}
+
+/// Runs `body` for each place whose window has a pixel, in order.
+fn for_each_place(slides: Option<Slides>, places: [Val<u32>; 3], pixel: [Val<u32>; 3], body: impl Fn([Val<u32>; 3])) {
+    match slides {
+        Some(slides) => for_each_cover(&slides, places, pixel, |_, place| body(place)),
+        None => body([0.into(); 3]),
+    }
+}
+
 /// What the sum of the window at a place is divided by.
-fn divisor<T: Real>(kind: Kind, slides: &Slides, place: [Val<u32>; 3], image: [Val<u32>; 3]) -> Val<T> {
+fn divisor<T: Real>(kind: Kind, slides: Option<Slides>, place: [Val<u32>; 3], image: [Val<u32>; 3]) -> Val<T> {
     let taps = |axis: usize| {
+        let Some(slides) = slides else { return image[axis] };
         let (slide, start) = (slides[axis], place[axis] * slides[axis].stride);
         let below = |end: Val<u32>| (end - end.min(start)).div_ceil(slide.dilation).min(slide.size);
         let before = Val::from(slide.padding[0].cast_unsigned());
@@ -51,7 +70,7 @@ pub(super) fn pool<T: Real>(
     threads.deal(out.shape(), |n, place @ [d, h, w], c| {
         let first = Val::<T::Wide>::nearest(if kind.is_max() { f64::NEG_INFINITY } else { 0.0 });
         let states = Vec::from_iter((0..threads.channels).map(|_| (Var::new(first), Var::new(NO_INDEX))));
-        for_each_tap(&slides, place, |_, pixel @ [d, h, w]| {
+        for_each_pixel(slides, place, image, |pixel @ [d, h, w]| {
             let is_inside = is_inside(pixel, image);
             for (element, (value, index)) in
                 unroll(x.load_padded([n, d, h, w, c], threads.channels).iter().zip(&states))
@@ -69,7 +88,7 @@ pub(super) fn pool<T: Real>(
                 }
             }
         });
-        let finish = |sum: Val<T::Wide>| if kind.is_max() { sum } else { sum / divisor(kind, &slides, place, image) };
+        let finish = |sum: Val<T::Wide>| if kind.is_max() { sum } else { sum / divisor(kind, slides, place, image) };
         out.store_clipped([n, d, h, w, c], &Vec::from_iter(states.iter().map(|(value, _)| finish(value.get()).cast())));
         if has_indices {
             let indices = threads.batch(indices.clone()).with_shape(out.shape());
@@ -95,13 +114,13 @@ pub(super) fn pool_backward<T: Real>(
 
     threads.deal(dx.shape(), |n, pixel @ [d, h, w], c| {
         let sums = Vec::from_iter((0..threads.channels).map(|_| Var::new(Val::<T::Wide>::default())));
-        for_each_cover(&slides, places, pixel, |_, place @ [d, h, w]| {
+        for_each_place(slides, places, pixel, |place @ [d, h, w]| {
             let winners = indices.as_ref().map(|indices| indices.load_padded([n, d, h, w, c], threads.channels));
             for (lane, gradient) in unroll(dy.load_padded([n, d, h, w, c], threads.channels).into_iter().enumerate()) {
                 let gradient = gradient.cast::<T::Wide>();
                 let share = match &winners {
                     Some(winners) => winners[lane].eq(flat(pixel, image)).select(gradient, Val::default()),
-                    None => gradient / divisor(kind, &slides, place, image),
+                    None => gradient / divisor(kind, slides, place, image),
                 };
                 sums[lane].set(sums[lane].get() + share);
             }

@@ -116,13 +116,14 @@ impl<T: Real> Pool<T> {
         self.fit(input).map(|(_, shape)| shape)
     }
 
-    fn fit(&self, input: &[usize]) -> Result<(Slides, Vec<usize>)> {
+    fn fit(&self, input: &[usize]) -> Result<(Option<Slides>, Vec<usize>)> {
         let not_images = || Error::invalid(NAME, format!("a batch of images has 3 to 5 axes, unlike {input:?}"));
         let (batch, image, channels) = self.channels.split(input).ok_or_else(not_images)?;
         let (slides, places) = match &self.window {
             Window::Sliding(sliding) => sliding.fit(NAME, image)?,
             Window::Global(_) => Sliding::new(image).fit(NAME, image)?,
         };
+        let slides = matches!(self.window, Window::Sliding(_)).then_some(slides);
         Ok((slides, self.channels.shape(batch, &places[3 - image.len()..], channels)))
     }
 
@@ -257,6 +258,8 @@ impl<T: Real> Pool<T> {
 /// The end of a problem's name in the tuning file. Batches that round up to the same power of two share it.
 fn suffix<T: Real>(x: TensorView<T, 5>, Variant { slides, threads, .. }: Variant) -> String {
     let ([batch, image @ .., channels], order) = (x.shape(), if threads.along_width { "first" } else { "last" });
-    let windows = slides.map(|slide| format!("{}/{}/{}", slide.size, slide.stride, slide.dilation)).join(",");
+    let windows =
+        Vec::from_iter(slides.iter().flatten().map(|it| format!("{}/{}/{}", it.size, it.stride, it.dilation)))
+            .join(",");
     format!("windows={windows} image={image:?} channels={channels}-{order} batch={}", batch.next_power_of_two())
 }

@@ -95,7 +95,11 @@ fn blend<T: Real>(
         pixel[axis] = at;
         blend(load, around, axis + 1, pixel)
     });
-    low.into_iter().zip(high).map(|(low, high)| high.mul_add(weight, low * (Val::nearest(1.0) - weight))).collect()
+    // A neighbour of no weight is left out, since it may be infinite.
+    let between = |(low, high): (Val<T>, Val<T>)| {
+        weight.eq(Val::default()).select(low, high.mul_add(weight, low * (Val::nearest(1.0) - weight)))
+    };
+    low.into_iter().zip(high).map(between).collect()
 }
 
 #[kernel]

@@ -1,7 +1,9 @@
 //! Convolution and its gradients.
 
+use std::sync::Barrier;
+
 use fastrand::Rng;
-use warploom::ops::conv::{Config, Conv, Pass, Residual, Shape};
+use warploom::ops::conv::{Config, Conv, Form, Pass, Residual, Shape};
 use warploom::ops::elementwise::Map;
 use warploom::ops::gemm::PerColumn;
 use warploom::ops::tuning::TuningFile;
@@ -23,6 +25,8 @@ pub fn add(suite: &mut Suite) {
         random_volumes_are_right,
         corner_cases_are_right,
         other_types_are_right,
+        doubles_are_right,
+        a_strided_gradient_may_have_a_wide_dilation,
         epilogues_are_fused,
         shifted_gradients_are_right,
         unstaged_products_are_right,
@@ -31,9 +35,13 @@ pub fn add(suite: &mut Suite) {
     add!(
         suite.both(),
         mistakes_are_named,
+        overlapping_patches_of_few_channels_go_unstaged,
         an_empty_batch_has_a_gradient_of_zeros,
         a_warm_plan_compiles_nothing,
+        a_warm_gradient_compiles_nothing_for_an_empty_batch,
+        plans_warm_with_inputs_that_are_narrower_than_the_output,
         later_plans_use_what_was_tuned,
+        replays_on_other_threads_leave_a_run_its_workspace,
         the_caller_may_own_the_workspace
     );
     for target in TIERS {
@@ -112,12 +120,13 @@ impl Case {
         (operands, sums)
     }
 
-    /// What `f32` may lose of the longest sum, whose terms are below 1.
+    /// What the longest sum may lose, whose terms are below 1.
     fn tolerance<T: Element>(&self) -> [f64; 2] {
         let (taps, pixels) =
             (self.geometry.size.iter().product::<usize>(), self.geometry.places().iter().product::<usize>());
         let terms = (taps * self.channels[0].max(self.channels[1])).max(self.batch * pixels);
-        if T::TYPE.is_float() { [0.0, 1e-6 * (terms + 16) as f64] } else { EXACT }
+        let unit = if T::TYPE == f64::TYPE { 1e-14 } else { 1e-6 };
+        if T::TYPE.is_float() { [0.0, unit * (terms + 16) as f64] } else { EXACT }
     }
 
     fn check<T: Factor, O: Element, const R: usize>(
@@ -194,6 +203,17 @@ fn other_types_are_right(device: &Device) -> Outcome {
     Ok(())
 }
 
+fn doubles_are_right(device: &Device) -> Outcome {
+    [(1, [64, 4]), (1, [3, 16]), (3, [20, 9]), (8, [1, 1])].into_iter().try_for_each(|(groups, channels)| {
+        Case::new(Geometry::even(2, [6, 3, 1, 1]), groups, channels).check_passes::<f64, 4>(device)
+    })
+}
+
+fn a_strided_gradient_may_have_a_wide_dilation(device: &Device) -> Outcome {
+    let geometry = Geometry { dilation: vec![2500; 2], ..Geometry::even(2, [3, 3, 2, 2500]) };
+    Case::new(geometry, 1, [4, 512]).check::<bf16, bf16, 4>(device, Pass::Data, &[None])
+}
+
 fn epilogues_are_fused(device: &Device) -> Outcome {
     let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(1));
     let swapped: Config = "64x32x16,stages=3,band=1,warps=2x2,swapped".parse()?;
@@ -255,7 +275,23 @@ fn shifted_gradients_are_right(device: &Device) -> Outcome {
 fn unstaged_products_are_right(device: &Device) -> Outcome {
     let unstaged = |tile| format!("{tile},stages=2,band=1,warps=2x1,unstaged").parse().map(Some);
     let configs = [unstaged("64x64x32")?, unstaged("64x32x16")?];
-    Case::new(Geometry::even(2, [19, 7, 2, 3]), 1, [3, 40]).check::<bf16, bf16, 4>(device, Pass::Forward, &configs)
+    Case::new(Geometry::even(2, [19, 7, 2, 3]), 1, [3, 40]).check::<bf16, bf16, 4>(device, Pass::Forward, &configs)?;
+    let configs = [unstaged("64x16x16")?, unstaged("64x32x32")?];
+    Case::new(Geometry::even(2, [9, 3, 1, 1]), 3, [12, 32]).check::<bf16, bf16, 4>(device, Pass::Forward, &configs)
+}
+
+fn overlapping_patches_of_few_channels_go_unstaged(device: &Device) -> Outcome {
+    for (sizes, groups, channels, is_unstaged) in [
+        ([160, 5, 2, 2], 1, [4, 48], true),
+        ([40, 3, 1, 1], 12, [16, 16], true),
+        ([160, 4, 4, 0], 1, [4, 128], false),
+        ([40, 3, 1, 1], 2, [64, 64], false),
+    ] {
+        let case = Case::new(Geometry::even(2, sizes), groups, channels);
+        let config = Conv::<bf16>::new(case.shape()).build(device)?.config(64);
+        assert_eq!(matches!(config, Config::Gemm(_, Form::Unstaged)), is_unstaged, "{config} for {case:?}");
+    }
+    Ok(())
 }
 
 fn random_candidates_are_right(device: &Device) -> Outcome {
@@ -313,11 +349,39 @@ fn an_empty_batch_has_a_gradient_of_zeros(device: &Device) -> Outcome {
     case.check_passes::<bf16, 4>(device)
 }
 
+/// The same device with an empty cache, which then tells what a plan has compiled.
+fn with_own_cache(device: &Device) -> warploom::Result<Device> {
+    device.context().map_or_else(|| Ok(Device::checked_simulator()), |it| Device::from_context(it.clone()))
+}
+
+fn a_warm_gradient_compiles_nothing_for_an_empty_batch(device: &Device) -> Outcome {
+    let (device, case) = (&with_own_cache(device)?, Case::new(Geometry::even(1, [8, 3, 1, 1]), 1, [16, 16]));
+    let (stream, plan) = (&device.stream()?, Conv::<bf16>::new(case.shape()).pass(Pass::Weight).build(device)?);
+    plan.warm(stream, 2)?;
+    let (compiled, empty) = (device.compiled_kernels().len(), stream.alloc([0, 8, 16])?);
+    plan.run(stream, &empty, &empty, (), &mut stream.alloc([16, 3, 16])?)?;
+    assert_eq!(device.compiled_kernels().len(), compiled);
+    Ok(())
+}
+
+fn plans_warm_with_inputs_that_are_narrower_than_the_output(device: &Device) -> Outcome {
+    let (device, case) = (&with_own_cache(device)?, Case::new(Geometry::even(1, [8, 1, 1, 0]), 1, [16, 12]));
+    let (stream, add) = (&device.stream()?, |acc: Tile<f32>, bias: PerColumn<bf16>| acc + bias.load().cast());
+    let conv = Conv::<bf16>::new(case.shape()).epilogue(add).build(device)?;
+    let gemm = Gemm::<bf16>::linear(12, 16).epilogue(add).build(device)?;
+    conv.warm(stream, 2)?;
+    gemm.warm(stream, 16)?;
+    let (compiled, bias) = (device.compiled_kernels().len(), stream.zeros([12])?);
+    let (x, w, mut y) = (stream.zeros([2, 8, 16])?, stream.zeros([12, 1, 16])?, stream.alloc([2, 8, 12])?);
+    conv.run(stream, &x, &w, &bias, &mut y)?;
+    gemm.run(stream, &x.reshape([16, 16])?, &w.reshape([12, 16])?, &bias, &mut y.reshape([16, 12])?)?;
+    assert_eq!(device.compiled_kernels().len(), compiled);
+    Ok(())
+}
+
 fn a_warm_plan_compiles_nothing(device: &Device) -> Outcome {
     let (stream, case) = (&device.stream()?, Case::new(Geometry::even(1, [40, 3, 1, 1]), 1, [20, 16]));
-    // Its own cache tells what this plan has compiled.
-    let device =
-        &device.context().map_or_else(|| Ok(Device::checked_simulator()), |it| Device::from_context(it.clone()))?;
+    let device = &with_own_cache(device)?;
     let plan = Conv::<bf16>::new(case.shape()).build(device)?;
     plan.warm(stream, 5)?;
     let compiled = device.compiled_kernels().len();
@@ -342,6 +406,31 @@ fn the_caller_may_own_the_workspace(device: &Device) -> Outcome {
     assert!(short.unwrap_err().to_string().contains("the workspace has 99 bytes"));
     plan.run_in(&mut workspace, stream, dy.view(), x.view(), (), dw.view_mut())?;
     dw.check(stream, &expected, case.tolerance::<bf16>(), case);
+    Ok(())
+}
+
+fn replays_on_other_threads_leave_a_run_its_workspace(device: &Device) -> Outcome {
+    // Channels that are not whole vectors go through the workspace.
+    let case = &Case::new(Geometry::even(1, [40, 3, 1, 1]), 1, [20, 16]);
+    let (plan, rounds) = (&Conv::<bf16>::new(case.shape()).build(device)?, device.context().map_or(20, |_| 2000));
+    let (together, shape) = (&Barrier::new(3), [2, 40, 16]);
+    let repeat = |seed: u64, is_replayed: bool| -> Outcome {
+        let stream = &device.stream()?;
+        let ([x, w], expected) = case.draw::<bf16, 3>(stream, Pass::Forward, &mut Rng::with_seed(seed));
+        let mut y = Array::poisoned(stream, shape, Lie::Dense);
+        let graph = stream.capture(|| plan.run(stream, x.view(), w.view(), (), y.view_mut()));
+        together.wait();
+        let graph = is_replayed.then_some(graph?);
+        for round in 0..rounds {
+            match &graph {
+                Some(graph) => stream.replay(graph)?,
+                None => plan.run(stream, x.view(), w.view(), (), y.view_mut())?,
+            }
+            y.check(stream, &expected, case.tolerance::<bf16>(), (is_replayed, round));
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| (0..3).for_each(|seed| _ = scope.spawn(move || repeat(seed, seed > 0).unwrap())));
     Ok(())
 }
 

@@ -19,6 +19,8 @@ const SINGLE: [f64; 2] = [1e-6, 1e-5];
 pub fn add(suite: &mut Suite) {
     add!(suite.targets(&[Target::SM_80, Target::SM_90A]), nan_and_infinity_come_through);
     add!(suite.both(), random_poolings_are_right, resizing_is_right, patches_are_copied_and_summed, mistakes_are_named);
+    add!(suite.both(), a_resize_spares_the_neighbours_of_an_infinity);
+    suite.host("pool::global_pooling_compiles_once_for_all_sizes", global_pooling_compiles_once_for_all_sizes);
     add!(suite.gpu(Target::SM_80), a_batch_past_four_gibibytes_is_pooled);
 }
 
@@ -109,6 +111,29 @@ fn nan_and_infinity_come_through(device: &Device) -> Outcome {
         plan.run_with_indices(stream, x.view(), out.view_mut(), &mut winners)?;
         assert_eq!(stream.download(&winners)?, indices);
     }
+    Ok(())
+}
+
+fn global_pooling_compiles_once_for_all_sizes() -> Outcome {
+    let device = &Device::checked_simulator();
+    let (stream, [max, mean]) = (&device.stream()?, [Kind::Max, Kind::Average].map(|kind| Pool::global(device, kind)));
+    for width in 30..34 {
+        let mut x = Array::<f32, 3>::new(stream, [1, 1, width], Lie::Dense, |[.., at]| at as f64);
+        let (mut out, mut winner) = (stream.alloc([1; 3])?, stream.alloc([1; 3])?);
+        max.run_with_indices(stream, x.view(), &mut out, &mut winner)?;
+        assert_eq!(stream.download(&winner)?, [width as u32 - 1]);
+        mean.backward(stream, &out, None, x.view_mut())?;
+        x.check(stream, &vec![(width - 1) as f64 / width as f64; width], SINGLE, width);
+    }
+    assert_eq!(device.compiled_kernels().len(), 2);
+    Ok(())
+}
+
+fn a_resize_spares_the_neighbours_of_an_infinity(device: &Device) -> Outcome {
+    let (stream, line) = (&device.stream()?, [1.0, f32::INFINITY, 2.0]);
+    let mut out = stream.alloc([1, 1, 3])?;
+    Resize::new(device, Interpolation::Linear).run(stream, &stream.upload(&line, [1, 1, 3])?, &mut out)?;
+    assert_eq!(stream.download(&out)?, line);
     Ok(())
 }
 
