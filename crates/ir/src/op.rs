@@ -198,8 +198,7 @@ pub enum Op {
     /// in whole warps, have. `None` means all of the block.
     Barrier { id: Value, threads: Option<u32>, wait: bool },
     /// Waits for all threads of the cluster that have not exited, and orders their memory accesses. A `relaxed` one is
-    /// cheaper, and orders two things only: the initialisation of mbarriers that has had its [`Fence::MbarrierInit`],
-    /// and arrivals at another block's mbarriers with the end of that block.
+    /// cheaper, and orders only the initialisation of mbarriers that has had its [`Fence::MbarrierInit`].
     ClusterBarrier { relaxed: bool },
     /// Orders memory accesses.
     Fence(Fence),

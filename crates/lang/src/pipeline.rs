@@ -10,8 +10,8 @@ use crate::tile::{TmaBoxes, copy_async};
 use crate::view::allocate;
 use crate::{
     Access, Coordinates, DeviceIterator, Element, IntoVal, Order, Peers, SharedTile, Val, Var, WARP, WARPGROUP, Window,
-    branch, elect_one, grid, lane_index, range, set_block, set_blocks_per_sm, sync_block, sync_warp, thread_index,
-    trace, warp_index, when,
+    branch, elect_one, fence_async_proxy, grid, lane_index, range, set_block, set_blocks_per_sm, sync_block, sync_warp,
+    thread_index, trace, warp_index, when,
 };
 
 const WARPS_PER_GROUP: u32 = WARPGROUP / WARP;
@@ -40,6 +40,8 @@ pub struct Ring {
     produced: Cursor,
     acquired: Cursor,
     released: Cursor,
+    /// In a specialised pipeline: whether this thread has used a stage otherwise than by `wgmma`.
+    was_accessed: Option<Var<bool>>,
 }
 
 /// What the rings of a specialised pipeline have in common.
@@ -137,11 +139,12 @@ impl Barriers {
         self.full(stage + self.stages)
     }
 
-    /// Waits until all that was produced has landed, whether or not it is ever acquired.
-    fn drain(self, produced: Cursor) {
+    /// Waits until nothing more is on its way to this ring: no copy, and in a cluster no release from a peer.
+    fn drain(self, produced: Cursor, cluster: u32) {
         let (next, lap) = (produced.stage.get(), produced.lap.get());
+        let last = if cluster > 1 { Self::empty } else { Self::full };
         // The stages from the next one on were last filled a lap ago. In the first lap, that wait passes at once.
-        range(0, self.stages).for_each(|stage| wait(self.full(stage), lap ^ stage.ge(next).cast::<u32>()));
+        range(0, self.stages).for_each(|stage| wait(last(self, stage), lap ^ stage.ge(next).cast::<u32>()));
     }
 }
 
@@ -215,7 +218,8 @@ impl Pipeline {
     /// Runs `producer` in one thread, and `consumer` in each warpgroup of consumers, with its team and its place in that.
     /// The consumers get the registers that the producer does not need.
     ///
-    /// A kernel calls this once, outside any branch or loop, and no thread may exit before it is over.
+    /// A kernel calls this once, outside any branch or loop, and no thread may exit before it is over. In a
+    /// cluster the producer ends only when all that it produced has been released, so that its block outlives those arrivals.
     #[track_caller]
     pub fn specialize(&self, producer: impl Fn(), consumer: impl Fn(Val<u32>, Val<u32>)) {
         let line = trace::line();
@@ -260,17 +264,13 @@ impl Pipeline {
             } else {
                 let produce_all = || {
                     line.resume(&producer);
-                    rings.iter().for_each(|&(barriers, produced)| barriers.drain(produced));
+                    rings.iter().for_each(|&(barriers, produced)| barriers.drain(produced, cluster));
                 };
                 when(warp_index().eq(consuming * WARPS_PER_GROUP), || when(elect_one(), produce_all));
             }
         });
         role.set(None);
         trace::refuse_exits("a thread cannot exit before or inside `specialize`: the others rely on it");
-        // A block must outlive its peers' arrivals at its barriers. A relaxed barrier could overtake them.
-        if cluster > 1 {
-            trace::push(Op::ClusterBarrier { relaxed: false });
-        }
     }
 
     /// Runs `consume`, which acquires exactly `stages` stages of the pipeline's own ring, once the team before this one
@@ -305,13 +305,16 @@ impl Ring {
             specialized.rings.borrow_mut().push((barriers, produced));
             (specialized, barriers)
         });
-        Self { stages, specialized, produced, acquired: Cursor::new(), released: Cursor::new() }
+        let was_accessed = specialized.is_some().then(|| Var::new(false));
+        Self { stages, specialized, produced, acquired: Cursor::new(), released: Cursor::new(), was_accessed }
     }
 
     /// Reserves a tile in each stage.
     #[track_caller]
     pub fn tile<T: Element>(&self, shape: [u32; 2], order: Order) -> Staged<T> {
-        Staged { first: SharedTile::several(self.stages, shape, order), stages: self.stages }
+        let mut first = SharedTile::several(self.stages, shape, order);
+        first.was_accessed = self.was_accessed;
+        Staged { first, stages: self.stages }
     }
 
     /// Its mbarriers, if it is specialised. Then a step outside the role that it belongs to is refused.
@@ -371,6 +374,8 @@ impl Ring {
         let Some(barriers) = self.barriers("release", Role::Consumer) else { return };
         let empty = barriers.empty(self.released.advance(self.stages).0);
         let (cluster, lane) = (grid::config().cluster, lane_index());
+        // An arrival can overtake loads that are still queued, and TMA would then overwrite what they are to read.
+        self.was_accessed.inspect(|was_accessed| when(was_accessed.get(), fence_async_proxy));
         sync_warp();
         when(lane.lt(cluster), || {
             trace::push(Op::MbarrierArrive { barrier: empty.ir(), rank: (cluster > 1).then(|| lane.ir()), bytes: None })

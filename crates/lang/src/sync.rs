@@ -45,8 +45,8 @@ pub fn fence_block() {
     trace::push(Op::Fence(Fence::Block));
 }
 
-/// Lets a warpgroup's products and TMA see what this thread has stored in shared memory, after the next barrier. On a
-/// target that has neither it does nothing.
+/// Lets a warpgroup's products and TMA, after the next barrier, see what this thread has stored in shared memory, and
+/// overwrite what it has loaded. On a target that has neither it does nothing.
 #[track_caller]
 pub fn fence_async_proxy() {
     if trace::target().has(warploom_ir::Feature::Tma) {

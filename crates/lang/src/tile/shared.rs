@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use warploom_ir::{MatrixDescriptor, Swizzle};
 
 use crate::view::allocate;
-use crate::{Coordinates, Distribution, Element, InOut, Layout, Tile, Val, View, Window, trace};
+use crate::{Coordinates, Distribution, Element, InOut, Layout, Tile, Val, Var, View, Window, trace};
 
 /// Which axis of a matrix is contiguous in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,6 +31,8 @@ pub struct SharedTile<T> {
     shape: [u32; 2],
     pub(crate) swizzle: Swizzle,
     pub(crate) order: Order,
+    /// For a tile that TMA refills: whether this thread has used it by ordinary accesses, which need a fence before that.
+    pub(crate) was_accessed: Option<Var<bool>>,
     marker: PhantomData<T>,
 }
 
@@ -69,7 +71,16 @@ impl<T: Element> SharedTile<T> {
             .find(|swizzle| bytes.is_multiple_of(swizzle.bytes().into()));
         let swizzle = swizzle.unwrap_or(Swizzle::Bytes32);
         let base = allocate(u64::from(count) * u64::from(whole[0]) * bytes, 8 * swizzle.bytes()).into();
-        Self { base, whole, origin: [0.into(); 2], shape: whole, swizzle, order, marker: PhantomData }
+        Self {
+            base,
+            whole,
+            origin: [0.into(); 2],
+            shape: whole,
+            swizzle,
+            order,
+            was_accessed: None,
+            marker: PhantomData,
+        }
     }
 
     /// The one of [`Self::several`] at this index, which must be below their count.
@@ -112,12 +123,21 @@ impl<T: Element> SharedTile<T> {
     pub fn bitcast<U: Element>(&self) -> SharedTile<U> {
         const { assert!(size_of::<U>() >= size_of::<T>(), "a shared tile is seen as a wider type only") };
         let (_line, count) = (trace::line(), size_of::<U>() as u32 / Self::SIZE);
-        let Self { base, whole, origin, shape, swizzle, order, .. } = *self;
+        let Self { base, whole, origin, shape, swizzle, order, was_accessed, .. } = *self;
         trace::check(origin[1].facts().is_multiple_of(count) && shape[1].is_multiple_of(count), || {
             format!("this part of a shared tile does not start and end on multiples of {count} elements")
         });
         let [whole, shape] = [whole, shape].map(|[lines, length]| [lines, length / count]);
-        SharedTile { base, whole, origin: [origin[0], origin[1] / count], shape, swizzle, order, marker: PhantomData }
+        SharedTile {
+            base,
+            whole,
+            origin: [origin[0], origin[1] / count],
+            shape,
+            swizzle,
+            order,
+            was_accessed,
+            marker: PhantomData,
+        }
     }
 
     /// The elements across one panel.
@@ -129,6 +149,7 @@ impl<T: Element> SharedTile<T> {
     #[track_caller]
     pub fn view(&self) -> InOut<T, 2> {
         let _line = trace::line();
+        self.was_accessed.inspect(|was_accessed| was_accessed.set(true));
         let ([lines, length], width) = (self.whole, self.swizzle.bytes());
         // The pattern moves on with every 128 bytes, which are several lines of a narrow panel.
         let lines_alike = 128 / width;

@@ -239,7 +239,6 @@ impl Checker {
     pub fn arrive_at_cluster_barrier(&mut self, site: Site, relaxed: bool) {
         if relaxed {
             self.cluster_barrier.join(&self.warps[site.warp].fenced_inits);
-            self.order.release_track(site, Track::RemoteArrivals, &mut self.cluster_barrier);
         } else {
             self.order.release(site, &mut self.cluster_barrier);
         }

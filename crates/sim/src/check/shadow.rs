@@ -139,7 +139,7 @@ pub enum Conflict {
     Uninitialised,
     /// It may come before this earlier one.
     Unordered(Access),
-    /// It is in the async proxy, and this earlier write was not fenced.
+    /// It is in the async proxy, and this earlier access was not fenced.
     Unfenced(Access),
     /// It uses an mbarrier that this has overwritten.
     Overwritten(Access),
@@ -216,11 +216,11 @@ fn follows(order: &Order, view: &View<'_>, access: &Access, earlier: &Access) ->
     if let Some(unseen) = earlier.unseen(view) {
         return Err(Conflict::Unordered(unseen));
     }
-    if access.kind.is_async_proxy() && earlier.kind.writes() && !earlier.kind.is_async_proxy() {
+    if access.kind.is_async_proxy() && !earlier.kind.is_async_proxy() {
         let track = if earlier.kind == Kind::Copy { Track::FencedCopies } else { Track::FencedAccesses };
         let unfenced =
             order.row(earlier.warp.into(), track).map_or(Some(*earlier), |row| Access { row, ..*earlier }.unseen(view));
-        return unfenced.map_or(Ok(()), |write| Err(Conflict::Unfenced(write)));
+        return unfenced.map_or(Ok(()), |other| Err(Conflict::Unfenced(other)));
     }
     Ok(())
 }

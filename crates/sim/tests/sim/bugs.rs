@@ -203,6 +203,20 @@ fn a_fence_by_another_thread_than_the_writer() {
 }
 
 #[test]
+fn a_refill_by_tma_of_what_was_read_with_no_fence() {
+    planted(BugKind::MissingProxyFence, 1, |memory| {
+        mbarrier(1);
+        load_box(memory, 0, 0);
+        arrive(512, None, Some(128));
+        wait(512, 0);
+        blame_other();
+        load(shared(0));
+        blame();
+        load_box(memory, 0, 0);
+    });
+}
+
+#[test]
 fn an_accumulator_set_after_the_wgmma_fence() {
     planted(BugKind::MissingWgmmaFence, 128, |_| {
         let sums = [(); 4].map(|()| var(Type::F32));
@@ -306,6 +320,16 @@ fn blocks_that_end_too_soon() {
         mbarrier(1);
         blame();
         load_box(memory, 0, 0);
+    });
+    // A relaxed barrier can overtake an arrival.
+    planted(BugKind::EarlyExit, 1, |_| {
+        grid(2, 2);
+        init(512, 1);
+        op(Op::Fence(Fence::MbarrierInit));
+        op(Op::ClusterBarrier { relaxed: false });
+        blame();
+        arrive(512, Some(block() ^ 1), None);
+        op(Op::ClusterBarrier { relaxed: true });
     });
 }
 
