@@ -11,6 +11,7 @@ mod fault;
 mod graph;
 mod image;
 mod kernel;
+mod loaded;
 mod stream;
 mod tensor;
 mod texture;

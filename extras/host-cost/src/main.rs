@@ -15,6 +15,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 const EMPTY: &str = ".version 7.0\n.target sm_75\n.address_size 64\n.visible .entry empty() { ret; }";
 const CALLS: usize = 100;
 const ROUNDS: usize = 101;
+const PLACES: usize = CALLS * ROUNDS;
 
 /// The median microseconds of one call of each, which take turns.
 fn race(stream: &Stream, mut contenders: [&mut dyn FnMut(usize) -> Result; 2]) -> Result<[f64; 2]> {
@@ -48,17 +49,20 @@ fn main() -> Result {
         let plan = Gemm::<bf16>::linear(n, k).epilogue(epilogue::bias::<bf16>(Activation::Relu)).build(&device)?;
         plan.warm(stream, m)?;
         let (x, w, bias, mut out) =
-            (stream.zeros([m, k])?, stream.zeros([n, k])?, stream.zeros([n])?, stream.zeros([m, n])?);
-        // The rows differ from call to call.
-        let mut run = |call: usize| {
-            let rows = m - call % 8;
-            Ok(plan.run(stream, x.view().slice(0, ..rows)?, &w, &bias, out.view_mut().slice(0, ..rows)?)?)
-        };
-        let ([bare, ours], launches) = (race(stream, [&mut bare, &mut run])?, plan.kernels(1, m)?.len());
-        println!(
-            "{m}×{n}×{k}: bare {bare:.2} µs, ours {ours:.2} µs in {launches} launches, {:.2} µs more",
-            ours - bare
-        );
+            (stream.zeros([m + PLACES, k])?, stream.zeros([n, k])?, stream.zeros([n])?, stream.zeros([m, n])?);
+        // The rows differ from call to call, and A goes round a few places, or more than any cache holds.
+        for (name, places) in [("recurring", 16), ("ever new", PLACES)] {
+            let mut first = 0;
+            let mut run = |call: usize| {
+                first = (first + 1) % places;
+                let rows = m - call % 8;
+                let (x, out) = (x.view().slice(0, first..first + rows)?, out.view_mut().slice(0, ..rows)?);
+                Ok(plan.run(stream, x, &w, &bias, out)?)
+            };
+            let ([bare, ours], launches) = (race(stream, [&mut bare, &mut run])?, plan.kernels(1, m)?.len());
+            let more = ours - bare * launches as f64;
+            println!("{m}×{n}×{k}, {name} arguments: {ours:.2} µs, {more:.2} µs more than {launches} × {bare:.2} µs");
+        }
     }
     Ok(())
 }
