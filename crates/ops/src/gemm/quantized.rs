@@ -1,5 +1,6 @@
 //! Weights of 4 or 8 bits, which become 16-bit floats in registers.
 
+use std::iter::repeat_n;
 use std::marker::PhantomData;
 
 use warploom_runtime::lang::ir::Type;
@@ -44,13 +45,13 @@ impl Quantum for u8 {
 #[derive(Clone, Copy, Debug)]
 pub struct Quantized<Q> {
     group: usize,
-    is_whole_row: bool,
+    k: usize,
     weights: PhantomData<Q>,
 }
 
 impl<Q> Quantized<Q> {
     pub(super) fn new(group: usize, k: usize) -> Self {
-        Self { group, is_whole_row: group >= k, weights: PhantomData }
+        Self { group, k, weights: PhantomData }
     }
 }
 
@@ -73,7 +74,7 @@ impl<T: Half, Q: Quantum> Format<T> for Quantized<Q> {
 
     fn check(&self, _: usize, k: usize, _: u32) -> Result<()> {
         let group = self.group;
-        let is_possible = group > 0 && (self.is_whole_row || group.is_multiple_of(RUN as usize));
+        let is_possible = group > 0 && (group >= k || group.is_multiple_of(RUN as usize));
         ensure!(
             is_possible,
             "gemm",
@@ -83,7 +84,7 @@ impl<T: Half, Q: Quantum> Format<T> for Quantized<Q> {
     }
 
     fn main_loop(&self, (scales, zeros): Self::Scales, batches: Val<u32>, k: Val<u32>) -> impl MainLoop<T, Q> {
-        let group = (!self.is_whole_row).then_some(self.group as u32);
+        let group = (self.group < self.k).then_some(self.group as u32);
         // K is never so large. With a value that it cannot see, `ptxas` masks a weight and sets its exponent in one step.
         let exponent = if Q::BITS == 4 {
             0x1_0001 * T::nearest(base::<T>().into()).to_constant().bits() as u32
@@ -91,7 +92,8 @@ impl<T: Half, Q: Quantum> Format<T> for Quantized<Q> {
             BYTE_BASE.to_bits()
         };
         let exponent = k.eq(u32::MAX).select(k, exponent);
-        Dequantizing { scales: scales.with_extent(0, batches), zeros: zeros.with_extent(0, batches), group, exponent }
+        let (scales, zeros) = (scales.with_extent(0, batches), zeros.with_extent(0, batches));
+        Dequantizing { scales, zeros, group, exponent, k, given_k: self.k }
     }
 }
 
@@ -140,6 +142,9 @@ struct Dequantizing<T, Q> {
     group: Option<u32>,
     /// Bits of a weight that are put below these make a float: a power of two, plus the weight.
     exponent: Val<u32>,
+    k: Val<u32>,
+    /// The same as a constant. The code follows only from what divides it, so that plans share kernels.
+    given_k: usize,
 }
 
 /// That power of two for 4 bits at the bottom of a `T`'s fraction, and for a byte at the top of an `f32`'s.
@@ -167,6 +172,14 @@ impl<T: Half, Q: Quantum> Dequantizing<T, Q> {
             false => Tile::filled(&rows, Q::ZERO),
         });
         scales.values().iter().copied().zip(zeros.values().iter().copied()).collect()
+    }
+
+    /// A word whose first weight is at this place, with the zero point for those past K. As padding they could overflow a
+    /// `T`, and A's zeros would then make NaN of them.
+    fn trimmed(&self, word: Val<u32>, place: Val<u32>, (_, zero): Group<T>) -> Val<u32> {
+        let (count, one) = ((self.k - place.min(self.k)).min(32 / Q::BITS), (1 << Q::BITS) - 1);
+        let padding = count.eq(32 / Q::BITS).select(0, Val::from(u32::MAX) << (count * Q::BITS % 32));
+        word & !padding | ((zero.cast::<i32>().bitcast::<u32>() & one) * (u32::MAX / one)) & padding
     }
 
     /// The values of a word's weights. Each is exact until it is rounded to a `T`.
@@ -203,10 +216,14 @@ impl<T: Half, Q: Quantum> MainLoop<T, Q> for Dequantizing<T, Q> {
         );
         for at in (0..depth).step_by(SLICE as usize) {
             let packed = Distribution::warp_operand([columns, SLICE / per_word], lane_words);
+            let places = Tile::from_fn(&packed, |[_, word]| step.index * depth + at + word * per_word);
             let packed = words.part([0, at / per_word], packed.shape()).load(&packed);
-            let runs = packed.values().chunks(lane_words as usize).zip(&groups[(at / span) as usize]);
+            let groups = groups[(at / span) as usize].iter().flat_map(|&group| repeat_n(group, lane_words as usize));
             let weights =
-                runs.flat_map(|(words, &group)| words.iter().flat_map(move |&word| self.weights(word, group)));
+                packed.values().iter().zip(places.values()).zip(groups).flat_map(|((&word, &place), group)| {
+                    let is_whole = self.given_k > 0 && self.given_k.is_multiple_of(depth as usize);
+                    self.weights(if is_whole { word } else { self.trimmed(word, place, group) }, group)
+                });
             let weights = Tile::from_values(&Distribution::warp_operand([columns, SLICE], RUN), weights.collect());
             let mut a = a.part([0, at], [rows, SLICE]).load(&Distribution::warp_operand([rows, SLICE], RUN));
             if Q::BITS == 4 {

@@ -17,7 +17,12 @@ pub fn add(suite: &mut Suite) {
         a_long_sum_of_8_bit_floats_is_accurate,
         scales_of_tensors_rows_and_blocks_are_applied,
     );
-    add!(suite.both(), weights_of_8_bits_are_right_on_the_portable_tier, impossible_scales_are_named);
+    add!(
+        suite.both(),
+        weights_of_8_bits_are_right_on_the_portable_tier,
+        the_padding_of_quantised_weights_cannot_overflow,
+        impossible_scales_are_named
+    );
 }
 
 fn f32_keeps_every_bit_unless_tf32_is_named(device: &Device) -> Outcome {
@@ -129,6 +134,24 @@ fn weights_of_8_bits_are_right_on_the_portable_tier(device: &Device) -> Outcome 
             [70, 40, 256, 64],
             true,
         )?;
+    }
+    Ok(())
+}
+
+fn the_padding_of_quantised_weights_cannot_overflow(device: &Device) -> Outcome {
+    // Each weight is one above its zero point, and a weight of 0 would be beyond an f16.
+    let (stream, scale) = (&device.stream()?, f16::from_f32(16_384.0));
+    for k in [32usize, 21] {
+        let (a, scales) =
+            (stream.upload(&vec![f16::from_f32(1.0 / 1024.0); k], [1, k])?, stream.upload(&[scale], [1, 1])?);
+        let (mut nibbles, mut out) = (vec![0x99u8; k / 2], stream.alloc([1, 1])?);
+        nibbles.resize(k.div_ceil(2), 0x09);
+        let (nibbles, bytes) = (stream.upload(&nibbles, [1, k.div_ceil(2)])?, stream.upload(&vec![101i8; k], [1, k])?);
+        Gemm::<f16>::linear_int4(1, k, k).build(device)?.run(stream, &a, (&nibbles, &scales), (), &mut out)?;
+        assert_eq!(stream.download(&out)?, [f16::from_f32(16.0 * k as f32)]);
+        let zeros = stream.upload(&[100i8], [1, 1])?;
+        Gemm::<f16>::linear_int8(1, k, k).build(device)?.run(stream, &a, (&bytes, &scales, &zeros), (), &mut out)?;
+        assert_eq!(stream.download(&out)?, [f16::from_f32(16.0 * k as f32)]);
     }
     Ok(())
 }
