@@ -57,14 +57,16 @@ impl Outline {
             _ => (HELD_BYTES / held_bytes).clamp(1, 32),
         };
         // Single elements are small, so a thread needs more of them in flight.
-        let usual =
-            if is_tiled { TILE_ELEMENTS / (chunk[0] * chunk[1]) } else { (VECTORS * 4 / chunk[1]).max(VECTORS) }
-                .clamp(1, most);
+        let usual = match (is_tiled, chunk) {
+            (true, [rows, 1]) => (TILE_ELEMENTS / rows).clamp(1, most),
+            (true, [rows, columns]) => (TILE_ELEMENTS / (rows * columns)).max(2),
+            (false, _) => (VECTORS * 4 / chunk[1]).max(VECTORS).min(most),
+        };
         let vectors = problem.part_length(parts).div_ceil(chunk[1]).max(1);
 
         let lead_bytes = problem.slots[problem.lead].as_ref().map_or(4, |lead| lead.ty.bytes() as usize);
         let threads = match (is_tiled, across_rows) {
-            (true, _) => [1, TILE_BYTES / (chunk[1] * lead_bytes).clamp(2, 16)],
+            (true, _) => [1, TILE_BYTES / (usual.min(2) * chunk[1] * lead_bytes).clamp(2, 32)],
             (_, true) => [
                 1,
                 BLOCK / (128 / lead_bytes).clamp(32, 64).min(problem.shape[problem.row_axes - 1].next_power_of_two()),
@@ -118,9 +120,14 @@ impl Outline {
                 1
             };
         }
-        // The blocks of a cluster wait for each other, which a third block hides if there is room for one.
+        // The blocks of a cluster wait for each other, which a third block hides if there is room for one. More than two
+        // wait so long that they had better hold less, and make room for a fourth.
+        let small = vectors.div_ceil(BLOCK * (most * 5 / 8).max(1));
+        let is_small = self.mode == Mode::Passes(Pressure::Low) && cluster > 2 && small <= max_cluster;
+        cluster = if is_small { small } else { cluster };
         let blocks = match self.mode {
             _ if threads > BLOCK => 1,
+            _ if is_small => 4,
             Mode::Passes(Pressure::Low) if cluster > 1 => 3,
             Mode::Passes(Pressure::Usual)
                 if cluster > 1 && vectors > threads * cluster * most && !self.geometry.peels =>
