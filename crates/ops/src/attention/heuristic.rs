@@ -187,7 +187,16 @@ impl Model<'_> {
             .into_iter()
             .find(|config| self.form.aligned_inputs && roomy(config));
         let decoding = [1, 2].map(|down| narrow(down).filter(|_| self.form.aligned_inputs));
-        [wide, three, four, tall, first(self.portables().collect())].into_iter().chain(decoding).flatten().collect()
+        let others = [wide, three, four, tall, first(self.portables().collect()), self.lone()];
+        others.into_iter().chain(decoding).flatten().collect()
+    }
+
+    /// For decoding from a dense cache: a block that has a multiprocessor to itself, and so fewer and longer streams for
+    /// the memory to serve.
+    fn lone(&self) -> Option<Config> {
+        let suits = |config: &Config| self.is_roomy(Pass::Forward, *config) && self.blocks_per_sm(*config) == 1;
+        Some(portable([16, 128], [1, 4], 2))
+            .filter(|config| self.form.aligned_inputs && self.form.is_dense() && suits(config))
     }
 
     fn blocks_per_sm(&self, config: Config) -> u32 {
@@ -240,13 +249,19 @@ impl Model<'_> {
             .page
             .filter(|_| config.is_hopper())
             .map_or(0, |page| config.tile[1] / box_rows(page, config.tile[1]));
-        let each = each.max(900.0 * f64::from(pages));
+        let each = each.max(400.0 * f64::from(pages));
         let merge = if splits > 1.0 { 4000.0 } else { 0.0 };
         // Tiles of many lengths fill the last wave. Each costs as much again as 112 keys to start and to finish.
         let (blocks, seen) = (tiles * splits / sms, self.keys_seen(sizes, rows / spread) / step);
         let (waves, steps) = match layer.mask.left.or(layer.mask.right) {
             Some(_) if tiles > sms && splits == 1.0 => (blocks, seen + (rows % step).min(1.0) / 2.0),
             _ => (blocks.ceil(), (steps / splits).ceil()),
+        };
+        // A lone block gains a little, but cannot make up for the multiprocessors that a wave leaves idle.
+        let each = match Some(config) == self.lone() {
+            true if splits == 1.0 && blocks > waves - 0.125 => each * 0.99,
+            true => each * 1.1,
+            false => each,
         };
         (config.split(splits as u32), waves * (steps + 112.0 / step) * each + merge)
     }
