@@ -17,19 +17,23 @@ pub(super) fn row_major<T: Element, A: Access>(
 /// Has all threads of the block copy a window. What cannot be proved to be vectors of global memory goes through registers.
 pub(crate) fn copy_async<T: Element, A: Access>(from: &Window<T, A>, to: &SharedTile<T>) {
     let (from, to) = row_major(from, to);
-    let (size, vector) = (size_of::<T>(), 16 / size_of::<T>());
-    let distribution = Distribution::coalesced(to.shape(), block_size(), vector as u32);
-    let (coordinates, target) = (distribution.coordinates(), to.window());
+    let (size, target) = (size_of::<T>(), to.window());
+    let spread = |bytes: usize| Distribution::coalesced(to.shape(), block_size(), bytes.div_ceil(size) as u32);
+    let places = |distribution: &Distribution| {
+        [from.places(distribution.coordinates(), true.into()), target.places(distribution.coordinates(), true.into())]
+    };
+    let [sources, targets] = places(&spread(16));
+    let is_width = |&count: &usize| {
+        matches!(sources[0].address, Address::Global(_))
+            && sources.len().is_multiple_of(count)
+            && sources.chunks(count).chain(targets.chunks(count)).all(|places| is_vector(places, size))
+    };
+    let count = [16, 8, 4].into_iter().filter(|&bytes| bytes >= size).map(|bytes| bytes / size).find(is_width);
+    // The L1 cache takes a cycle for each line that an instruction touches, so single elements go to neighbouring lanes.
+    let distribution = spread(if count.is_some() { 16 } else { 4 });
     crate::when(distribution.is_first_holder(), || {
-        let (sources, targets) =
-            (from.places(coordinates.clone(), true.into()), target.places(coordinates.clone(), true.into()));
-        let is_width = |&count: &usize| {
-            matches!(sources[0].address, Address::Global(_))
-                && sources.len().is_multiple_of(count)
-                && sources.chunks(count).chain(targets.chunks(count)).all(|places| is_vector(places, size))
-        };
-        let widths = [16, 8, 4].into_iter().filter(|&bytes| bytes >= size).map(|bytes| bytes / size);
-        let Some(count) = widths.into_iter().find(is_width) else {
+        let [sources, targets] = places(&distribution);
+        let Some(count) = count else {
             return target.view.store_places(&targets, &from.view.load_places(&sources));
         };
         for (source, target) in sources.iter().zip(&targets).step_by(count) {

@@ -6,13 +6,12 @@ use warploom_runtime::{Device, Result, ensure};
 
 use super::Config;
 use super::compose::{Model, Size};
+use super::menu::select;
 use super::problem::Problem;
 use crate::tuning::{Entry, Tuned};
 
-/// The configurations on a menu. With the kernels that pack, add parts and conclude totals, a plan has at most twelve.
-const MENU: usize = 8;
-/// One more kernel must save this share of a run's time, summed over the sampled row counts.
-const WORTHWHILE: f64 = 0.02;
+/// The most kernels that a plan has for dense tensors: its menu, and those that pack, add parts and conclude totals.
+const KERNELS: usize = 12;
 /// All row counts from this one on get the same configuration.
 pub(super) const MANY_ROWS: usize = 1 << 18;
 /// How many choices a plan remembers. It is prime, since row counts are often round.
@@ -88,7 +87,7 @@ impl Choices {
 
     /// All that suit, and those of them that can split K once more, marked so.
     fn space(&self, aligned: bool, direct: bool) -> Vec<Config> {
-        let whole = self.model.with_aligned(aligned).candidates(self.problem.n, direct);
+        let whole = self.model.with_aligned(aligned).with_depth(self.problem.k).candidates(self.problem.n, direct);
         let split = whole
             .iter()
             .map(|&config| Config { splits: 2, ..config })
@@ -108,33 +107,19 @@ impl Choices {
     /// dense tensors.
     pub(super) fn menu(&self, aligned: bool, dense: &dyn Fn(usize) -> Situation) -> &[Config] {
         self.menus[usize::from(aligned)].get_or_init(|| {
-            // Four counts for each doubling, every other one odd.
-            let rows =
-                (0..64).map(|step| bucket((4.0 * 2f64.powf(f64::from(step) / 4.0)) as usize) - step as usize % 2);
+            // Four counts for each doubling, every other one odd. Powers of two are the most usual, and count twice.
+            let steps = (4..52).chain((4..=64).step_by(4));
+            let rows = steps.map(|step| bucket((4.0 * 2f64.powf(f64::from(step) / 4.0)) as usize) - step as usize % 2);
             let samples = Vec::from_iter(rows.map(|rows| Situation { aligned, ..dense(rows) }));
             let costs = |config| {
-                samples
-                    .iter()
-                    .map(move |&sample| self.timed(config, sample).map_or(f64::INFINITY, |timed| timed.0.ln()))
+                let cost = |&sample| self.timed(config, sample).map_or(f64::INFINITY, |timed| timed.0.ln());
+                (config, Vec::from_iter(samples.iter().map(cost)))
             };
-            let space = self
-                .space(aligned, samples.iter().any(|sample| sample.may_be_direct && sample.unaligned_bytes != [0; 2]));
-            let table = Vec::from_iter(space.into_iter().map(|config| (config, Vec::from_iter(costs(config)))));
-
-            let (mut menu, mut best) = (Vec::new(), vec![f64::INFINITY; samples.len()]);
-            while menu.len() < MENU {
-                let total = |costs: &[f64]| costs.iter().zip(&best).map(|(cost, best)| cost.min(*best)).sum::<f64>();
-                // The first must serve every run.
-                let allowed =
-                    table.iter().filter(|(config, _)| !menu.is_empty() || config.splits == 1 && !config.direct);
-                let Some((config, costs)) = allowed.min_by(|a, b| total(&a.1).total_cmp(&total(&b.1))) else { break };
-                if total(&best) - total(costs) < WORTHWHILE {
-                    break;
-                }
-                best.iter_mut().zip(costs).for_each(|(best, cost)| *best = best.min(*cost));
-                menu.push(*config);
-            }
-            menu
+            let packed = Vec::from_iter(samples.iter().filter(|sample| sample.unaligned_bytes != [0; 2]));
+            let space = self.space(aligned, packed.iter().any(|sample| sample.may_be_direct));
+            let others = [self.problem.may_split, !packed.is_empty(), self.model.has_other_outputs()];
+            let room = KERNELS - others.into_iter().filter(|&is_needed| is_needed).count();
+            select(&Vec::from_iter(space.into_iter().map(costs)), room)
         })
     }
 

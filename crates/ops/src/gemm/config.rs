@@ -91,9 +91,19 @@ impl Config {
         }
     }
 
+    /// The blocks down and across a cluster.
+    pub(super) fn cluster(&self) -> [u32; 2] {
+        self.specialized().map_or([1; 2], |(_, cluster)| cluster)
+    }
+
+    /// The teams that take turns at a block's tiles.
+    pub(super) fn teams(&self) -> u32 {
+        self.specialized().map_or(1, |(consumers, _)| consumers.teams)
+    }
+
     /// The rows that a cluster works on together.
     pub(super) fn cluster_rows(&self) -> u32 {
-        self.tile[0] * self.specialized().map_or(1, |(_, cluster)| cluster[0])
+        self.tile[0] * self.cluster()[0]
     }
 
     /// The warps that multiply.
@@ -110,11 +120,7 @@ impl Config {
 
     /// Refuses what is a kernel for no problem.
     pub(super) fn checked(self, target: Target) -> Result<Self> {
-        let (teams, cluster) = match self.tier {
-            Tier::Portable { .. } => (1, [1; 2]),
-            Tier::Hopper { consumers, cluster } => (consumers.teams, cluster),
-            Tier::HopperWarps { cluster, .. } => (1, cluster),
-        };
+        let (teams, cluster) = (self.teams(), self.cluster());
         let ([down, across], is_portable) = (self.grid(), matches!(self.tier, Tier::Portable { .. }));
         ensure!(is_portable || target.has(Feature::Wgmma), "gemm", "{self} needs sm_90a, and the target is {target}");
         let is_sane = self.tile.iter().all(|side| (4..=512).contains(side))

@@ -95,6 +95,8 @@ pub(super) struct Cost {
     pub(super) operations: f64,
     /// Of inputs that no other element shares.
     pub(super) bytes: f64,
+    /// The outputs and totals beside the one.
+    pub(super) outputs: u32,
 }
 
 impl<S: Element, O: Element> Fusion<S, (), O> {
@@ -156,6 +158,7 @@ impl<S: Element, I: Input<O>, O: Element> Fusion<S, I, O> {
         Ok(Cost {
             operations: operations / f64::from(fragment.elements_per_thread()),
             bytes: I::BYTES_PER_ELEMENT.into(),
+            outputs: I::OUTPUTS,
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use warploom_runtime::lang::{Element, Factor, In, Order, Out, Val, Window, kernel};
 
-use super::compose::{Destination, Finish, Loader, Product, Tiles, Work};
+use super::compose::{Destination, Finish, Loader, PARTS_AT_ONCE, Product, Tiles, Work};
 use super::input::of_batch;
 use super::totals::Subtotals;
 use super::{Config, Format, Fusion, Gemm, Input};
@@ -133,6 +133,8 @@ pub(super) fn gemm_sum_parts<S: Element, I: Input<O>, O: Element>(
 ) {
     with_destination(results, fusion, aligned, |destination, [batches, rows, columns]| {
         // SAFETY: no thread has touched global memory yet.
-        unsafe { destination.sum_parts(&sums.with_extent(0, batches).with_aligned_rows(16), [rows, columns], 8) };
+        unsafe {
+            destination.sum_parts(&sums.with_extent(0, batches).with_aligned_rows(16), [rows, columns], PARTS_AT_ONCE)
+        };
     });
 }

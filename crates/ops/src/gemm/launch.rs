@@ -10,7 +10,7 @@ use super::compose::{Destination, SUMMED_PIECE};
 use super::grouped::{gemm_groups, table_shape};
 use super::kernels::{Operands, Results, gemm, gemm_parts, gemm_sum_parts};
 use super::matrices::{Scratch, Strided};
-use super::pack::{copy_shape, gemm_pack};
+use super::pack::{Packing, copy_shape, gemm_pack};
 use super::problem::{MAX_SIZE, Problem};
 use super::totals::{Subtotals, gemm_totals};
 use super::{Config, Extents, Format, Gemm, Input, Matrices, MatricesMut, Weights};
@@ -42,8 +42,8 @@ impl<K, P> Default for Cache<K, P> {
     }
 }
 
-type Pack<T> = Cache<(), (In<T, 3>, Out<T, 3>)>;
-// The parameters of the other kernels.
+// The parameters of the kernels.
+type Pack<A, B> = (Packing<A>, Packing<B>);
 type Whole<T, I, O, F> = (Operands<T, F>, Results<I, O>, In<u32, 2>);
 type Parts<T, F> = (Operands<T, F>, Out<<T as Factor>::Sum, 4>);
 type SumParts<S, I, O> = (In<S, 4>, Results<I, O>);
@@ -62,7 +62,7 @@ pub(super) struct Launcher<T: Factor, I: Input<O>, O, F: Format<T>> {
     whole: Cache<(Config, bool), Whole<T, I, O, F>>,
     parts: Cache<Config, Parts<T, F>>,
     sum_parts: Cache<bool, SumParts<T::Sum, I, O>>,
-    packs: (Pack<T>, Pack<F::B>),
+    pack: Cache<(), Pack<T, F::B>>,
     totals: Cache<(), Totals<I::Parameter>>,
     groups: Cache<(), Groups>,
 }
@@ -107,7 +107,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
             whole: Cache::default(),
             parts: Cache::default(),
             sum_parts: Cache::default(),
-            packs: Default::default(),
+            pack: Cache::default(),
             totals: Cache::default(),
             groups: Cache::default(),
         }
@@ -248,25 +248,25 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
             .fold(0, usize::saturating_add)
     }
 
-    /// An operand as M by K or K by N: its copy of this shape, unless that is empty.
-    fn packed<'a, E: Element>(
+    /// The operands, or where a shape is not empty their copies of that shape.
+    fn packed<'a>(
         &self,
         stream: &Stream,
-        cache: &Pack<E>,
-        lines: Matrices<'a, E>,
-        shape: [usize; 3],
+        lines: Lines<'a, T, F::B>,
+        shapes: [[usize; 3]; 2],
         scratch: &mut Scratch<'a>,
-    ) -> Result<Matrices<'a, E>> {
-        if shape[0] == 0 {
+    ) -> Result<Lines<'a, T, F::B>> {
+        let (Lines { a, b, batches, .. }, is_copied) = (lines, shapes.map(|shape| shape[0] > 0));
+        if is_copied == [false; 2] {
             return Ok(lines);
         }
-        let copy = scratch.take(shape)?;
-        cache.get(&self.device, (), || gemm_pack::trace::<E>(self.device.target()))?.launch(
-            stream,
-            lines.distinct(),
-            copy,
-        )?;
-        copy.read_only().for_batches("the copy", lines.shape[0])
+        let (of_a, of_b) = (scratch.take(shapes[0])?, scratch.take(shapes[1])?);
+        self.pack()?.launch(stream, (a.distinct(), of_a), (b.distinct(), of_b))?;
+        Ok(Lines {
+            a: if is_copied[0] { of_a.read_only().for_batches("the copy", batches)? } else { a },
+            b: if is_copied[1] { of_b.read_only().for_batches("the copy", batches)? } else { b },
+            ..lines
+        })
     }
 
     pub(super) fn launch(
@@ -287,8 +287,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
                 let kernel = self.groups.get(device, (), || gemm_groups::trace(target))?;
                 kernel.launch(stream, sizes, lines.rows as u32, config.cluster_rows(), table)?;
             }
-            let a = self.packed(stream, &self.packs.0, lines.a, needs.copies[0], scratch)?;
-            let b = self.packed(stream, &self.packs.1, lines.b, needs.copies[1], scratch)?;
+            let Lines { a, b, .. } = self.packed(stream, lines, needs.copies, scratch)?;
             let turns = self.orders.map(|order| order == Order::ColumnMajor);
             let (operands, results) =
                 ((a.t_if(turns[0]), b.t_if(turns[1]), scales, self.gemm.problem.k as u32), (inputs, out, subtotals));
@@ -301,6 +300,10 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
             }
         }
         totals.map_or(Ok(()), |inputs| self.totals()?.launch(stream, inputs, subtotals, lines.batches as u32))
+    }
+
+    fn pack(&self) -> Result<Kernel<Pack<T, F::B>>> {
+        self.pack.get(&self.device, (), || gemm_pack::trace(self.device.target()))
     }
 
     fn whole(&self, config: Config, aligned: bool) -> Result<Kernel<Whole<T, I, O, F>>> {
@@ -333,19 +336,16 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
         lines: Option<Lines<T, F::B>>,
     ) -> Result<Vec<ir::Kernel>> {
         let (device, target) = (&self.device, self.device.target());
-        let packs = lines.map_or([true; 2], |lines| self.needs(lines, config).copies.map(|shape| shape[0] > 0));
+        let packs = lines.is_none_or(|lines| self.needs(lines, config).copies != [[0; 3]; 2]);
         let kernels = [
             self.gemm.problem.is_grouped.then(|| self.groups.get(device, (), || gemm_groups::trace(target)).map(ir_of)),
-            packs[0].then(|| self.packs.0.get(device, (), || gemm_pack::trace(target)).map(ir_of)),
-            packs[1].then(|| self.packs.1.get(device, (), || gemm_pack::trace(target)).map(ir_of)),
+            packs.then(|| self.pack().map(ir_of)),
             (config.splits == 1).then(|| self.whole(config, aligned).map(ir_of)),
             (config.splits > 1).then(|| self.parts(config).map(ir_of)),
             (config.splits > 1).then(|| self.sum_parts(aligned).map(ir_of)),
             (I::TOTALS != [0; 2]).then(|| self.totals().map(ir_of)),
         ];
-        let mut kernels = kernels.into_iter().flatten().collect::<Result<Vec<_>>>()?;
-        kernels.dedup();
-        Ok(kernels)
+        kernels.into_iter().flatten().collect()
     }
 }
 

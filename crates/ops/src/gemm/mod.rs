@@ -37,6 +37,7 @@ mod input;
 mod kernels;
 mod launch;
 mod matrices;
+mod menu;
 mod pack;
 mod piece;
 mod plan;

@@ -1,7 +1,8 @@
 //! Packing: the kernels read operands in vectors of 16 bytes, so one that is not laid out for that is copied first.
 
 use warploom_runtime::lang::{
-    Distribution, Element, In, MAX_EXTENT, Out, block_index, block_size, kernel, overlap_launch, require, set_grid,
+    Distribution, Element, In, Layout, MAX_EXTENT, Out, Val, block_index, block_size, device, kernel, overlap_launch,
+    require, set_grid,
 };
 
 use super::Matrices;
@@ -23,26 +24,40 @@ pub(super) fn copy_shape<T: Element>(operand: Matrices<T>) -> Option<[usize; 3]>
     (!suits).then(|| [batches, rows.max(1), columns.max(1).next_multiple_of(16 / size)])
 }
 
-/// Copies matrices of any strides into larger ones, and fills the rest of those with zeros.
-#[kernel]
-pub(super) fn gemm_pack<T: Element>(from: In<T, 3>, to: Out<T, 3>) {
+/// Matrices of any strides, and larger ones for their copy, or none.
+pub(super) type Packing<T> = (In<T, 3>, Out<T, 3>);
+
+/// The tiles of a copy: down, across, and in all.
+fn tiles<T: Element>((_, to): &Packing<T>) -> [Val<u32>; 3] {
     let [batches, rows, columns] = to.shape();
-    let (from, to) = (from.with_extent(0, batches), to.with_aligned_rows(16));
     let [down, across] = [rows.div_ceil(TILE[0]).max(1), columns.div_ceil(TILE[1]).max(1)];
-    let blocks = batches.cast::<u64>() * down.cast::<u64>() * across.cast::<u64>();
-    require(
-        blocks <= u64::from(MAX_EXTENT),
-        "{} matrices of {} by {} are too many to copy",
-        &[&batches, &rows, &columns],
-    );
-    set_grid([blocks.cast::<u32>()]);
-    let distribution = Distribution::coalesced(TILE, block_size(), 16 / size_of::<T>() as u32);
+    let (all, limit) = (batches.cast::<u64>() * down.cast::<u64>() * across.cast::<u64>(), u64::from(MAX_EXTENT / 2));
+    require(all.le(limit), "{} matrices of {} by {} are too many to copy", &[&batches, &rows, &columns]);
+    [down, across, all.min(limit).cast()]
+}
+
+#[device]
+fn copy_tile<T: Element>(packing: Packing<T>, index: Val<u32>) {
+    let ([down, across, _], (from, to)) = (tiles(&packing), packing);
+    let (batch, origin) = (index / across / down, [index / across % down * TILE[0], index % across * TILE[1]]);
+    let (to, of_batch) = (to.with_aligned_rows(16), |layout: Layout| layout.freeze(0, batch));
+    if batch < from.shape()[0] && batch < to.shape()[0] {
+        let distribution = Distribution::coalesced(TILE, block_size(), 16 / size_of::<T>() as u32);
+        let tile = from.transform::<2>(of_batch).window(origin, TILE).load(&distribution);
+        to.transform::<2>(of_batch).window(origin, TILE).store(&tile);
+    }
+}
+
+/// Copies both operands, and fills the rest of the copies with zeros.
+#[kernel]
+pub(super) fn gemm_pack<A: Element, B: Element>(a: Packing<A>, b: Packing<B>) {
+    let [of_a, of_b] = [tiles(&a)[2], tiles(&b)[2]];
+    set_grid([of_a + of_b]);
     // SAFETY: no thread has touched global memory yet.
     unsafe { overlap_launch() };
-    let (batch, origin) =
-        (block_index() / across / down, [block_index() / across % down * TILE[0], block_index() % across * TILE[1]]);
-    if batch < batches {
-        let from = from.transform::<2>(|layout| layout.freeze(0, batch)).window(origin, TILE);
-        to.transform::<2>(|layout| layout.freeze(0, batch)).window(origin, TILE).store(&from.load(&distribution));
+    if block_index() < of_a {
+        copy_tile(a.clone(), block_index());
+    } else {
+        copy_tile(b.clone(), block_index() - of_a);
     }
 }

@@ -14,6 +14,8 @@ use crate::gemm::{Config, Input, Piece, Region};
 
 /// The rows of the pieces that a warp finishes one after another, so that few registers are in use at once.
 const PIECE_ROWS: u32 = 16;
+/// The bytes across a piece from which a warp that multiplies by itself sends it through shared memory.
+pub(super) const STAGED_LINE: u32 = 64;
 
 /// What is left to do once the sums are ready.
 type Rest<'a, S> = Box<dyn FnOnce(&Accumulator<S>) + 'a>;
@@ -23,7 +25,7 @@ pub trait Finish<S> {
     /// How many sums go into each element: two if the epilogue is gated.
     fn gates(&self) -> u32;
 
-    /// Takes of the shared memory that is left, for results to leave by TMA.
+    /// Takes of the shared memory that is left, for results to leave by TMA, or at least in whole lines.
     fn reserve(&self, config: Config);
 
     /// Begins the part of the output that an accumulator has. As many of its inputs as fit in `registers` are loaded at
@@ -113,9 +115,11 @@ impl<S: Element, I: Input<O>, O: Element> Finish<S> for Destination<'_, S, I, O>
         let [rows, columns] = config.accumulator();
         let shape @ [height, width] = Self::piece_shape(self.fusion, columns);
         let (line, pieces) = (width * size_of::<O>() as u32, rows / 64 * columns / self.gates() / width);
+        // A warp that multiplies by itself has few results, or shares its multiprocessor with other blocks.
+        let (pieces, least) = if config.warps_per_accumulator() > 1 { (pieces, 32) } else { (1, STAGED_LINE) };
         let slots = (spare_shared_bytes() / 1024 * 1024 / (config.warps() * height * line)).min(pieces);
         let shape = if self.is_transposed { [width, height] } else { shape };
-        if config.warps_per_accumulator() > 1 && shape[1] * size_of::<O>() as u32 >= 32 && slots > 0 {
+        if shape[1] * size_of::<O>() as u32 >= least && slots > 0 {
             self.staging.get_or_init(|| Staging::new(config.warps(), slots, shape));
         }
     }

@@ -17,6 +17,9 @@ const FEWER_REGISTERS: u32 = 128;
 #[device]
 pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config, consumers: Consumers) {
     let pipeline = Pipeline::specialized(config.stages, consumers);
+    if config.sum_registers(size_of::<A::Sum>()) > REGISTERS {
+        pipeline.set_producer_registers(24);
+    }
     let stages = Stages::new(product, &pipeline, config);
     let tiles = product.tiles.deal(config, stages.columns());
     let peers = [tiles.schedule.same_rows(), tiles.schedule.same_columns()];

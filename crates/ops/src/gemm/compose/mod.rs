@@ -4,6 +4,7 @@
 //! does what, and a [`Destination`] what becomes of the sums. [`Product::run`] traces them into the kernel that a
 //! [`Config`] names, and a [`Model`] picks that. Each GEMM here is one such choice of parts, and so is convolution.
 
+mod cycles;
 mod destination;
 mod hopper;
 mod main_loop;
@@ -19,7 +20,7 @@ pub use destination::{Destination, Finish, Outlet};
 pub(super) use main_loop::promoted;
 pub use main_loop::{Direct, MainLoop, Step};
 pub use model::{Arithmetic, Model, Size};
-pub(super) use parts::PIECE as SUMMED_PIECE;
+pub(super) use parts::{PARTS_AT_ONCE, PIECE as SUMMED_PIECE};
 pub use tiles::{Tiles, Work};
 use warploom_runtime::lang::{Element, Factor, Order, Val, Window};
 

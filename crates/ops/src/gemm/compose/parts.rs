@@ -11,6 +11,8 @@ use crate::gemm::Input;
 /// What one warp adds up. It is small, so that even a small output has all its loads in flight at once.
 pub(in crate::gemm) const PIECE: [u32; 2] = [4, 32];
 const WARPS: u32 = 4;
+/// The parts that a GEMM loads at a time.
+pub(in crate::gemm) const PARTS_AT_ONCE: u32 = 8;
 
 impl<S: Element, I: Input<O>, O: Element> Destination<'_, S, I, O> {
     /// Traces the whole of a kernel that finishes outputs of this shape from their `sums`: `[batches, parts, rows,

@@ -17,6 +17,7 @@ pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config
     let (pipeline, ahead) = (Pipeline::new(config.stages), config.stages - 1);
     let stages = Stages::new(product, &pipeline, config);
     let tiles = product.tiles.deal(config, stages.columns());
+    product.destination.reserve(config);
 
     // SAFETY: no thread has touched global memory yet.
     unsafe { overlap_launch() };

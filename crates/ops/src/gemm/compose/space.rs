@@ -12,6 +12,28 @@ const NARROW: usize = 2048;
 const HALF_SHARED: u32 = 104 << 10;
 const MOST_STAGES: u32 = 12;
 
+/// The rows and columns of a tile, and the warps down and across it.
+type Cut = ([u32; 2], [u32; 2]);
+/// Those of the portable kernels that Hopper uses for a short K, and of the direct ones.
+const BRIEF: [Cut; 6] = [
+    ([16, 32], [1, 4]),
+    ([32, 64], [2, 2]),
+    ([64, 16], [4, 1]),
+    ([64, 64], [4, 1]),
+    ([64, 128], [2, 2]),
+    ([128, 128], [4, 2]),
+];
+const DIRECT: [Cut; 8] = [
+    ([16, 32], [1, 4]),
+    ([16, 64], [1, 4]),
+    ([32, 32], [2, 2]),
+    ([64, 16], [4, 1]),
+    ([64, 64], [4, 1]),
+    ([64, 64], [2, 2]),
+    ([32, 128], [2, 2]),
+    ([64, 128], [4, 2]),
+];
+
 impl Model {
     /// Refuses a configuration that does not suit. Tracing finds the rest.
     pub fn check(&self, config: Config) -> Result<Config> {
@@ -60,8 +82,7 @@ impl Model {
 
     /// Whether a configuration leaves the registers that the epilogue needs, and B can be cut into its strips.
     fn suits(&self, config: &Config) -> bool {
-        let (cluster, [_, columns]) =
-            (config.specialized().map_or([1; 2], |(_, cluster)| cluster), config.accumulator());
+        let (cluster, [_, columns]) = (config.cluster(), config.accumulator());
         let (strip, line) = (
             if self.gates == 1 { config.tile[1] } else { columns / self.gates },
             config.tile[1] * self.arithmetic.b_bits / 8,
@@ -86,7 +107,7 @@ impl Model {
             false if arithmetic.block.is_some() => 32,
             false if converts => 64,
             _ if !self.aligned && reads && is_tight => 64,
-            _ if !self.aligned || reads || self.epilogue.operations > 2.0 => 128,
+            _ if !self.aligned || self.epilogue.bytes > 2.0 || self.has_other_outputs() => 128,
             _ => u32::MAX,
         }
     }
@@ -95,25 +116,33 @@ impl Model {
     pub fn candidates(&self, n: usize, direct: bool) -> Vec<Config> {
         let band = if n <= NARROW { 1 } else { 8 };
         let config = |tile, stages, tier| Config { tile, stages, band, tier, splits: 1, direct: false };
+        let portable = |[m, n]: [u32; 2], depth, warps, stages| config([m, n, depth], stages, Tier::Portable { warps });
         // This depth is 128 bytes of B, but for weights of 8 bits, which take more of A's room than that is worth.
         let line = 1024 / self.arithmetic.factor.bits().min(if self.arithmetic.b_bits == 4 { 8 } else { 64 });
-        let filling = |tile, tier, bytes: u32| config(tile, (bytes / self.stage_bytes(tile)).min(MOST_STAGES), tier);
+        // Block scales and quantised weights take a whole line at a step. Others need no more than covers K.
+        let is_whole = self.arithmetic.block.is_some() || self.arithmetic.b_bits < self.arithmetic.factor.bits();
+        let covering = self.depth.clamp(16.max(line as usize / 4), line as usize).next_power_of_two() as u32;
+        let [half, short] = if is_whole { [line; 2] } else { [line / 2, covering] };
 
         let mut configs = Vec::new();
-        let portable = |[m, n]: [u32; 2], depth, warps, stages| config([m, n, depth], stages, Tier::Portable { warps });
         if self.target.has(Feature::Wgmma) {
-            configs.extend(self.hopper_tiles(line).into_iter().flat_map(|(tile, tier)| {
-                let warps = config(tile, 2, tier).warps();
-                let staging = if matches!(tier, Tier::Hopper { .. }) { warps * 2048 } else { 0 };
-                let all = filling(tile, tier, self.target.shared_bytes() - 1024 - staging);
-                [Some(all), (warps == 4).then(|| filling(tile, tier, HALF_SHARED - staging))].into_iter().flatten()
-            }));
+            for ([m, n, depth], tier) in self.hopper_tiles(line) {
+                let tile = [m, n, if depth == line { short } else { depth }];
+                let filling = |bytes: u32| config(tile, (bytes / self.stage_bytes(tile)).min(MOST_STAGES), tier);
+                let staging = if matches!(tier, Tier::Hopper { .. }) { filling(0).warps() * 2048 } else { 0 };
+                let all = filling(self.target.shared_bytes() - 1024 - staging);
+                // The blocks of a cluster would be given one multiprocessor, if it had room for two.
+                let is_small = all.warps() == 4 && all.cluster() == [1; 2];
+                configs.extend([all].into_iter().chain(is_small.then(|| filling(HALF_SHARED - staging))));
+            }
             configs.retain(|config| config.stages >= 3);
             configs.dedup();
+            // With a step or two, it pays to start soon, and to have many blocks at their stores.
+            if self.depth <= 2 * line as usize {
+                let stages = 2 + u32::from(self.depth > line as usize);
+                configs.extend(BRIEF.map(|(tile, warps)| portable(tile, short, warps, stages)));
+            }
         } else {
-            // Block scales and quantised weights take a whole line at a step.
-            let is_whole = self.arithmetic.block.is_some() || self.arithmetic.b_bits < self.arithmetic.factor.bits();
-            let half = if is_whole { line } else { line / 2 };
             configs.extend([
                 portable([128, 128], half, [2, 2], 4),
                 portable([128, 128], half, [2, 4], 3),
@@ -125,9 +154,7 @@ impl Model {
             ]);
         }
         if direct {
-            let tiles =
-                [([16, 32], [1, 4]), ([16, 64], [1, 4]), ([32, 32], [2, 2]), ([64, 16], [4, 1]), ([64, 64], [2, 2])];
-            configs.extend(tiles.map(|(tile, warps)| Config { direct: true, ..portable(tile, line, warps, 2) }));
+            configs.extend(DIRECT.map(|(tile, warps)| Config { direct: true, ..portable(tile, short, warps, 2) }));
         }
         configs.retain(|config| self.suits(config));
         configs

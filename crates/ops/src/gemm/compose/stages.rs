@@ -80,7 +80,7 @@ impl<'a, A: Factor, B: Element> Stages<'a, A, B> {
     /// first column of tiles asks for A, and the first row for B.
     pub(super) fn prefetch(&self, work: Work, step: Val<u32>, peers: [Peers; 2]) {
         let ((a, strips), [row, column]) = (self.windows(work, step), work.origin);
-        let across = self.config.specialized().map_or(1, |(_, cluster)| cluster[1]);
+        let across = self.config.cluster()[1];
         when(column.lt(self.columns() * across), || self.a.prefetch(&a, peers[0]));
         when(row.lt(self.config.cluster_rows()), || strips.iter().for_each(|(b, place)| place.prefetch(b, peers[1])));
     }

@@ -1,0 +1,193 @@
+//! How long a configuration takes. The model counts one multiprocessor's cycles, at the [rates](super::rates) of an H100.
+
+use warploom_runtime::lang::{Order, WARP};
+
+use super::destination::STAGED_LINE;
+use super::parts::PARTS_AT_ONCE;
+use super::rates::*;
+use super::{Model, Size};
+use crate::gemm::epilogue::Cost;
+use crate::gemm::{Config, Tier};
+
+/// A configuration at work on some sizes.
+struct Run<'a> {
+    model: &'a Model,
+    config: &'a Config,
+    size: Size,
+    cluster: [f64; 2],
+    /// The tiles for each multiprocessor, and the blocks that fit on one.
+    load: f64,
+    resident: f64,
+}
+
+impl Model {
+    /// The cycles that a configuration takes.
+    pub fn cycles(&self, config: &Config, size: Size) -> f64 {
+        let (cluster, sms) = (config.cluster().map(f64::from), f64::from(self.sm_count));
+        // Clusters of four do not fit all of a GPU.
+        let usable = if cluster[0] * cluster[1] > 2.0 { sms * 10.0 / 11.0 } else { sms };
+        let load = tiles(config, size) * f64::from(config.splits) / usable;
+        let run = Run { model: self, config, size, cluster, load, resident: self.resident(config).into() };
+        ((run.busy() + run.queueing()).powf(OVERLAP) + run.memory().powf(OVERLAP)).powf(OVERLAP.recip())
+            + run.launches()
+    }
+}
+
+/// The tiles of all batches, in whole clusters.
+pub(super) fn tiles(config: &Config, size: Size) -> f64 {
+    let along =
+        |dim: usize| size.mnk[dim].div_ceil(config.tile[dim] as usize).next_multiple_of(config.cluster()[dim] as usize);
+    (size.batches as f64 * along(0) as f64 * along(1) as f64).max(1.0)
+}
+
+impl Run<'_> {
+    fn is_portable(&self) -> bool {
+        self.config.specialized().is_none()
+    }
+
+    /// The bytes that A has for each place along K in a row, and B in a column.
+    fn operand_bytes(&self) -> [f64; 2] {
+        [self.model.arithmetic.factor.bits(), self.model.arithmetic.b_bits].map(|bits| f64::from(bits) / 8.0)
+    }
+
+    /// The tiles that need the same part of A, or of B.
+    fn readers(&self, operand: usize) -> f64 {
+        self.size.mnk[1 - operand].div_ceil(self.config.tile[1 - operand] as usize) as f64
+    }
+
+    /// The cycles of a multiprocessor's arithmetic for each place along K.
+    fn product(&self) -> f64 {
+        let (arithmetic, [rows, columns, _]) = (self.model.arithmetic, self.config.tile.map(f64::from));
+        let ([size, b_size], [down, across]) = (self.operand_bytes(), self.config.grid().map(f64::from));
+        let (rate, read) = match self.config.tier {
+            Tier::Hopper { .. } => (WGMMA_RATE / size, (rows + rows / 64.0 * columns) * size),
+            _ if arithmetic.is_wide() => (WIDE_RATE, rows * across * size + columns * down * b_size),
+            _ => (MMA_RATE / size, rows * across * size + columns * down * b_size),
+        };
+        let conversion = columns * down * arithmetic.b_instructions.unwrap_or(0.0);
+        f64::max(rows * columns / rate + conversion / LANE_RATE, read / SHARED_RATE)
+    }
+
+    /// The cache lines of one step's tile of an operand: those that a block receives, asks for, and finds outside it.
+    fn lines(&self, operand: usize) -> [f64; 3] {
+        let (Self { config, size, .. }, bytes) = (self, self.operand_bytes()[operand]);
+        let (extent, side) = (size.mnk[operand] as f64, f64::from(config.tile[operand]));
+        let is_along_k = self.model.arithmetic.orders[operand] == [Order::RowMajor, Order::ColumnMajor][operand];
+        let pitch = ((size.mnk[if is_along_k { 2 } else { operand }] as f64 * bytes) as usize).next_multiple_of(16);
+        let straddling = 1.0 - f64::from(1 << pitch.trailing_zeros().min(7)) / 128.0;
+        let lines = f64::from(config.tile[2]) * bytes / 128.0;
+        let (touched, has_neighbours) =
+            (lines * (1.0 + STRADDLE * straddling), operand == 0 && config.band == 1 && self.load <= 1.0);
+        let peers = self.cluster[1 - operand].max(if has_neighbours { NEIGHBOURS.min(self.readers(0)) } else { 1.0 });
+        [side * touched, side.min(extent) * touched / peers, (side - extent).max(0.0) * lines]
+    }
+
+    /// The cycles of one step, where so many blocks are at work `together`.
+    fn step(&self, together: f64) -> f64 {
+        let (config, [a, b], [a_bytes, b_bytes]) = (self.config, [self.lines(0), self.lines(1)], self.operand_bytes());
+        let ([rows, columns, depth], [received, requests, outside]) =
+            (config.tile.map(f64::from), [0, 1, 2].map(|kind| a[kind] + b[kind]));
+        let latency = LATENCY[usize::from(self.is_portable())] / f64::from(config.stages - 1);
+        let (loaded, wait) = if config.direct {
+            let elements = depth * (rows + columns);
+            (
+                elements / DIRECT_RATE,
+                DIRECT_LATENCY[0] + DIRECT_LATENCY[1] * elements / f64::from(config.warps() * WARP),
+            )
+        } else if self.is_portable() {
+            (depth * (rows * a_bytes + columns * b_bytes) / COPY_RATE, latency)
+        } else {
+            (received * RECEIVE + requests * REQUEST + outside * OUTSIDE, latency)
+        };
+        let product = depth * self.product();
+        let stalled = product + if b_bytes < a_bytes { SCALES / together } else { 0.0 };
+        let is_lone = matches!(config.tier, Tier::Hopper { .. }) && config.tile[0] == 64;
+        stalled.max(loaded).max(wait.max(STEP + product / 2.0) / together)
+            + requests * FETCH * self.load.min(1.0)
+            + if is_lone { LONE_STEP } else { 0.0 }
+    }
+
+    /// The cycles of a tile's epilogue and stores, and those of reading the epilogue's inputs.
+    fn finish(&self) -> [f64; 2] {
+        let Self { model, config, size, .. } = self;
+        let (Cost { operations, bytes, .. }, gates, out_bytes) = match config.splits {
+            1 => (model.epilogue, model.gates, model.out_bytes),
+            _ => (Cost::default(), 1, model.sum_bytes() as u32),
+        };
+        let (unaligned, columns) = (usize::from(!model.aligned && config.splits == 1), config.tile[1] / gates);
+        // A warp skips what lies outside the output.
+        let inside = [0, 1].map(|dim| f64::from(config.tile[dim]).min(size.mnk[dim] as f64));
+        let (store, elements) = match config.tier {
+            Tier::Hopper { .. } => {
+                let pieces = if unaligned == 0 { 64 >> columns.trailing_zeros().min(6) } else { 1 };
+                (WARPGROUP_STORE[unaligned] + NARROW_STORE * f64::from(pieces - 1), f64::from(config.tile[0] * columns))
+            }
+            _ => {
+                let is_staged = config.accumulator()[1] / gates * out_bytes >= STAGED_LINE;
+                (
+                    if is_staged { WARP_STORE } else { REGISTER_STORE }[unaligned],
+                    inside[0] * inside[1] / f64::from(gates),
+                )
+            }
+        };
+        [elements * (store + 1.5 * operations) / LANE_RATE, elements * bytes / FRAGMENT_RATE]
+    }
+
+    /// The cycles that a multiprocessor is busy for.
+    fn busy(&self) -> f64 {
+        let Self { model, config, size, load, resident, .. } = *self;
+        let waves = if load > 1.0 { LENT * load + (1.0 - LENT) * load.ceil() } else { 1.0 };
+        let steps = size.mnk[2].div_ceil(config.tile[2] as usize).div_ceil(config.splits as usize).max(1);
+        let (together, [finish, inputs]) = (waves.min(resident), self.finish());
+        let products = steps as f64 * self.step(together);
+        if config.teams() > 1 {
+            // One team finishes while the other multiplies, and what it reads holds the other up.
+            let (products, finish) =
+                (products * (1.0 + DRIFT * (steps as f64 / 64.0).min(1.0)) + inputs / 4.0, TEAM * finish);
+            waves * f64::max(products, (products + finish) / 2.0 + TURN) + finish + TILE
+        } else if self.is_portable() {
+            let vectors = f64::from(model.stage_bytes(config.tile)) / f64::from(16 * config.warps() * WARP);
+            let start = TILE + COLD_CODE * (f64::from(config.sum_registers(4)) + vectors);
+            waves * (products + finish + inputs + start / together)
+        } else {
+            let crowding = if resident > 1.0 && load > 0.5 { 1.0 + CROWDED } else { 1.0 };
+            waves * (products + finish + inputs + TILE / together) * crowding
+        }
+    }
+
+    /// The cycles that the first wave's blocks wait in line for the same part of L2. Short rows share a cache line.
+    fn queueing(&self) -> f64 {
+        let readers = f64::max(self.readers(0) / self.cluster[1], self.readers(1) / self.cluster[0]);
+        let rows = 128.0 / (self.size.mnk[2] as f64 * self.operand_bytes()[0]).clamp(16.0, 128.0);
+        SAME_LINE[usize::from(self.is_portable())] * rows * readers / self.load.max(1.0)
+    }
+
+    /// The cycles that the GPU's memory is busy for.
+    fn memory(&self) -> f64 {
+        let (Self { model, config, size, load, .. }, bytes) = (self, self.operand_bytes());
+        let ([m, n, k], in_flight) = (size.mnk.map(|size| size as f64), f64::from(config.tile[2] * config.stages));
+        let read = |operand: usize| {
+            let is_reread = self.readers(operand) > self.cluster[1 - operand];
+            [m, n][operand] * k * bytes[operand] * if is_reread { 1.0 + REREAD } else { 1.0 }
+        };
+        let runs = if k > in_flight { 1.0 + SHORT_RUNS * (1024.0 / (in_flight * bytes[1])).min(1.0) } else { 1.0 };
+        let written = m * n / f64::from(model.gates) * (f64::from(model.out_bytes) + model.epilogue.bytes);
+        size.batches as f64 * ((read(0) + read(1)) * runs + written) / (MEMORY_RATE * f64::from(model.sm_count))
+            * (1.0 + FEW_READERS * (1.0 - load / load.ceil()))
+    }
+
+    /// The cycles of starting the kernel, and of the kernels before and after it.
+    fn launches(&self) -> f64 {
+        let Self { model, config, size: Size { batches, mnk: [m, n, _], unaligned_bytes }, .. } = *self;
+        let (sms, rounds) = (f64::from(model.sm_count), f64::from(config.splits.div_ceil(PARTS_AT_ONCE)));
+        let parts = batches as f64 * f64::from(config.splits) * m as f64 * n as f64 * model.sum_bytes() as f64;
+        let extras = [
+            (2.0 * self.load > self.resident, GAP),
+            (!self.is_portable(), PIPELINE + STAGE * f64::from(config.stages)),
+            (self.cluster != [1.0; 2], CLUSTER),
+            (config.splits > 1, PARTS + PARTS_ROUND * rounds + parts / (PARTS_RATE * sms)),
+            (!config.direct && unaligned_bytes > 0, PACK + 2.0 * unaligned_bytes as f64 / (PACK_RATE * sms)),
+        ];
+        LAUNCH + extras.into_iter().filter(|extra| extra.0).map(|extra| extra.1).sum::<f64>()
+    }
+}

@@ -1,0 +1,40 @@
+//! Picking the few configurations that together come nearest to the best for all row counts.
+
+use super::Config;
+
+/// One more kernel must save this share of a run's time, summed over the sampled row counts.
+const WORTHWHILE: f64 = 0.02;
+
+/// A configuration, and the logarithm of its cycles for each sampled row count.
+type Rated = (Config, Vec<f64>);
+
+fn serves_all((config, _): &Rated) -> bool {
+    config.splits == 1 && !config.direct
+}
+
+/// The best to go with the `others`, if it is worthwhile. One of them all must serve every run.
+fn complement<'a>(table: &'a [Rated], others: &[&Rated]) -> Option<&'a Rated> {
+    let least = |sample: usize| others.iter().map(|(_, costs)| costs[sample]).fold(f64::INFINITY, f64::min);
+    let best = Vec::from_iter((0..table.first()?.1.len()).map(least));
+    let total = |(_, costs): &Rated| costs.iter().zip(&best).map(|(cost, best)| cost.min(*best)).sum::<f64>();
+    let is_served = others.iter().copied().any(serves_all);
+    let totals = table.iter().filter(|rated| is_served || serves_all(rated)).map(|rated| (rated, total(rated)));
+    let (rated, total) = totals.min_by(|a, b| a.1.total_cmp(&b.1))?;
+    (!is_served || best.iter().sum::<f64>() - total >= WORTHWHILE).then_some(rated)
+}
+
+/// At most `room` of the table.
+pub(super) fn select(table: &[Rated], room: usize) -> Vec<Config> {
+    let mut menu = Vec::new();
+    while menu.len() < room
+        && let Some(rated) = complement(table, &menu)
+    {
+        menu.push(rated);
+    }
+    // The first picks are compromises, which the later ones may have made needless.
+    for _ in 0..menu.len() {
+        menu.remove(0);
+        menu.extend(complement(table, &menu));
+    }
+    menu.into_iter().map(|(config, _)| *config).collect()
+}
