@@ -196,7 +196,7 @@ impl Model<'_> {
     fn lone(&self) -> Option<Config> {
         let suits = |config: &Config| self.is_roomy(Pass::Forward, *config) && self.blocks_per_sm(*config) == 1;
         Some(portable([16, 128], [1, 4], 2))
-            .filter(|config| self.form.aligned_inputs && self.form.is_dense() && suits(config))
+            .filter(|config| self.form.aligned_inputs && self.form.page.is_none() && suits(config))
     }
 
     fn blocks_per_sm(&self, config: Config) -> u32 {

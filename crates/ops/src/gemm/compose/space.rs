@@ -105,7 +105,7 @@ impl Model {
         let is_tight = config.warps() > 8 || config.specialized().is_none();
         match self.target.has(Feature::Wgmma) {
             false if arithmetic.block.is_some() => 32,
-            false if converts => 64,
+            false if converts || arithmetic.is_wide() && self.sum_bytes() == 4 => 64,
             _ if !self.aligned && reads && is_tight => 64,
             _ if !self.aligned || self.epilogue.bytes > 2.0 || self.has_other_outputs() => 128,
             _ => u32::MAX,
