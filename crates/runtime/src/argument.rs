@@ -41,6 +41,14 @@ struct Bound<'a> {
     element_bytes: usize,
 }
 
+impl Bound<'_> {
+    #[inline]
+    fn info<'s>(&self, scalars: &'s [u64]) -> TensorInfo<'s> {
+        let (shape, strides) = scalars[self.first + 1..][..2 * self.rank].split_at(self.rank);
+        TensorInfo { address: scalars[self.first], element_bytes: self.element_bytes, shape, strides }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Held<'a> {
     Gpu(cuda::Access<'a>),
@@ -135,15 +143,16 @@ impl<'a> Binder<'a> {
         self
     }
 
-    fn tensors(&self) -> impl Iterator<Item = TensorInfo<'_>> {
-        self.tensors.iter().map(|&Bound { first, rank, element_bytes, .. }| {
-            let (shape, strides) = self.scalars[first + 1..][..2 * rank].split_at(rank);
-            TensorInfo { address: self.scalars[first], element_bytes, shape, strides }
-        })
+    /// One that has bound these arguments.
+    #[inline]
+    pub(crate) fn of<P>(arguments: impl Argument<'a, P>) -> Self {
+        let mut binder = Self::default();
+        arguments.bind(&mut binder);
+        binder
     }
 
     pub(crate) fn check_extents(&self) -> Result<()> {
-        for TensorInfo { shape, .. } in self.tensors() {
+        for TensorInfo { shape, .. } in self.tensors.iter().map(|tensor| tensor.info(&self.scalars)) {
             let fits = shape.iter().all(|&extent| extent <= MAX_EXTENT.into());
             ensure!(fits, "launch", "a tensor of {shape:?} has an axis past {MAX_EXTENT}; reshape it to more axes");
         }
@@ -168,27 +177,38 @@ impl<'a> Binder<'a> {
 
 /// Arguments for the parameters `P`, bound early so that an operator can look at them and choose its kernel.
 pub struct Arguments<'a, P> {
-    pub(crate) binder: Binder<'a>,
+    // What a binder has, with less room: an operator moves these about.
+    scalars: SmallVec<[u64; 12]>,
+    tensors: SmallVec<[Bound<'a>; 2]>,
+    objects: Vec<Held<'a>>,
+    keep_alive: Vec<&'a dyn cuda::KeepAlive>,
     parameters: PhantomData<fn(P)>,
 }
 
 impl<'a, P> Arguments<'a, P> {
     /// Binds them.
     pub fn new(arguments: impl Argument<'a, P>) -> Self {
-        let mut binder = Binder::default();
-        arguments.bind(&mut binder);
-        Self { binder, parameters: PhantomData }
+        let Binder { ref scalars, ref tensors, objects, keep_alive } = Binder::of(arguments);
+        let (scalars, tensors) = (SmallVec::from_slice(scalars), SmallVec::from_slice(tensors));
+        Self { scalars, tensors, objects, keep_alive, parameters: PhantomData }
     }
 
     /// The tensors among them, in order.
     pub fn tensors(&self) -> impl Iterator<Item = TensorInfo<'_>> {
-        self.binder.tensors()
+        self.tensors.iter().map(|tensor| tensor.info(&self.scalars))
     }
 }
 
 impl<P> Clone for Arguments<'_, P> {
     fn clone(&self) -> Self {
-        Self { binder: self.binder.clone(), parameters: PhantomData }
+        let (scalars, tensors) = (self.scalars.clone(), self.tensors.clone());
+        Self {
+            scalars,
+            tensors,
+            objects: self.objects.clone(),
+            keep_alive: self.keep_alive.clone(),
+            parameters: PhantomData,
+        }
     }
 }
 
@@ -196,10 +216,10 @@ impl<P> Clone for Arguments<'_, P> {
 unsafe impl<'a, 'b: 'a, P> Argument<'a, P> for Arguments<'b, P> {
     fn bind(self, binder: &mut Binder<'a>) {
         let moved = |tensor: &Bound<'b>| Bound { first: tensor.first + binder.scalars.len(), ..*tensor };
-        binder.tensors.extend(self.binder.tensors.iter().map(moved));
-        binder.scalars.extend_from_slice(&self.binder.scalars);
-        binder.objects.extend(self.binder.objects);
-        binder.keep_alive.extend(self.binder.keep_alive);
+        binder.tensors.extend(self.tensors.iter().map(moved));
+        binder.scalars.extend_from_slice(&self.scalars);
+        binder.objects.extend(self.objects);
+        binder.keep_alive.extend(self.keep_alive);
     }
 }
 

@@ -1,10 +1,10 @@
 //! A kernel that the driver has loaded, and its launch.
 
-use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::RwLock;
 
+use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use crate::lang::ir;
@@ -14,6 +14,8 @@ use crate::{Binder, Result, cuda, ensure, fault, lock, ptx};
 
 /// The launches that a kernel remembers, of about a kilobyte each. A model's layers make the same few hundred again and again.
 const REMEMBERED: usize = 512;
+/// So many take the host no longer to compute than to look up.
+const FEW_UNIFORMS: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Loaded {
@@ -22,7 +24,7 @@ pub(crate) struct Loaded {
     config: cuda::LaunchConfig,
     parameters: Vec<Parameter>,
     first_fault_code: u32,
-    /// By their arguments. Only a kernel with tensor maps has them: for others the search would take as long as it saves.
+    /// By their arguments. A kernel that is quick to prepare has none.
     recent: Option<RwLock<HashMap<Box<[u64]>, Box<Prepared>>>>,
 }
 
@@ -48,7 +50,7 @@ impl Loaded {
             dependent: kernel.contains(|op| *op == ir::Op::AwaitPredecessors),
             ..cuda::LaunchConfig::new([cluster, 1, 1], block)
         };
-        let recent = (!kernel.tensor_maps.is_empty()).then(RwLock::default);
+        let recent = (!kernel.tensor_maps.is_empty() || kernel.uniforms.len() > FEW_UNIFORMS).then(RwLock::default);
         Ok(Self { function, config, parameters, first_fault_code: fault::register(kernel, &faults), recent })
     }
 
