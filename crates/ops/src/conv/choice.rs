@@ -132,7 +132,13 @@ impl Chooser {
         let unaligned_bytes = copied.fold(0, usize::saturating_add).saturating_mul(self.size as usize);
         let [m, n, k] = implicit.size(batch);
         let mnk = if form == Form::Swapped { [n, m, k] } else { [m, n, k] };
-        Size { unaligned_bytes, ..Size::new(implicit.batches() as usize, mnk) }
+        let ([from, to], mut repeats) = (self.problem.sides(), [1.0; 2]);
+        if self.problem.pass != Pass::Weight {
+            let patches = k as f64 * f64::from(to.pixels());
+            repeats[usize::from(form == Form::Swapped)] =
+                (patches / f64::from(from.pixels()) / f64::from(from.channels)).max(1.0);
+        }
+        Size { unaligned_bytes, repeats, ..Size::new(implicit.batches() as usize, mnk) }
     }
 
     /// A configuration, and the same with the shallower steps that waste less on the channels of a tap.

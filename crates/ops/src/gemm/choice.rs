@@ -78,11 +78,8 @@ impl Choices {
         // Groups are taken to be uneven: each has its share of the rows, and half a tile more.
         let (batches, rows) =
             if is_grouped { (batches.min(rows), (5 * rows).div_ceil(4 * batches.max(1))) } else { (batches, rows) };
-        Size {
-            batches,
-            mnk: [rows, n, k],
-            unaligned_bytes: batches.saturating_mul(rows.saturating_mul(of_row).saturating_add(of_b)),
-        }
+        let unaligned_bytes = batches.saturating_mul(rows.saturating_mul(of_row).saturating_add(of_b));
+        Size { unaligned_bytes, ..Size::new(batches, [rows, n, k]) }
     }
 
     /// All that suit, and those of them that can split K once more, marked so.

@@ -6,8 +6,11 @@ use warploom_runtime::lang::{
 };
 
 use super::Matrices;
+use super::problem::MAX_SIZE;
 
 const TILE: [u32; 2] = [64, 64];
+/// The bytes from which the rows of a copy are padded to cache lines, since TMA is slower for those that straddle them.
+pub(super) const LONG_ROW: usize = 512;
 /// The longest stride that TMA takes, in bytes.
 const MAX_STRIDE: usize = (1 << 40) - 16;
 
@@ -21,7 +24,8 @@ pub(super) fn copy_shape<T: Element>(operand: Matrices<T>) -> Option<[usize; 3]>
         && operand.has_aligned_rows()
         && rows_suit
         && (batches == 1 || apart <= MAX_STRIDE / size);
-    (!suits).then(|| [batches, rows.max(1), columns.max(1).next_multiple_of(16 / size)])
+    let unit = if columns.saturating_mul(size) >= LONG_ROW && columns < MAX_SIZE / 2 { 128 } else { 16 };
+    (!suits).then(|| [batches, rows.max(1), columns.max(1).next_multiple_of(unit / size)])
 }
 
 /// Matrices of any strides, and larger ones for their copy, or none.

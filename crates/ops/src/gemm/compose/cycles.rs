@@ -7,6 +7,7 @@ use super::parts::PARTS_AT_ONCE;
 use super::rates::*;
 use super::{Model, Size};
 use crate::gemm::epilogue::Cost;
+use crate::gemm::pack::LONG_ROW;
 use crate::gemm::{Config, Tier};
 
 /// A configuration at work on some sizes.
@@ -74,7 +75,8 @@ impl Run<'_> {
         let (extent, side) = (size.mnk[operand] as f64, f64::from(config.tile[operand]));
         let is_along_k = self.model.arithmetic.orders[operand] == [Order::RowMajor, Order::ColumnMajor][operand];
         let pitch = ((size.mnk[if is_along_k { 2 } else { operand }] as f64 * bytes) as usize).next_multiple_of(16);
-        let straddling = 1.0 - f64::from(1 << pitch.trailing_zeros().min(7)) / 128.0;
+        let is_padded = size.unaligned_bytes > 0 && !config.direct && pitch >= LONG_ROW;
+        let straddling = if is_padded { 0.0 } else { 1.0 - f64::from(1 << pitch.trailing_zeros().min(7)) / 128.0 };
         let lines = f64::from(config.tile[2]) * bytes / 128.0;
         let (touched, has_neighbours) =
             (lines * (1.0 + STRADDLE * straddling), operand == 0 && config.band == 1 && self.load <= 1.0);
@@ -87,24 +89,22 @@ impl Run<'_> {
         let (config, [a, b], [a_bytes, b_bytes]) = (self.config, [self.lines(0), self.lines(1)], self.operand_bytes());
         let ([rows, columns, depth], [received, requests, outside]) =
             (config.tile.map(f64::from), [0, 1, 2].map(|kind| a[kind] + b[kind]));
-        let latency = LATENCY[usize::from(self.is_portable())] / f64::from(config.stages - 1);
-        let (loaded, wait) = if config.direct {
-            let elements = depth * (rows + columns);
-            (
-                elements / DIRECT_RATE,
-                DIRECT_LATENCY[0] + DIRECT_LATENCY[1] * elements / f64::from(config.warps() * WARP),
-            )
-        } else if self.is_portable() {
-            (depth * (rows * a_bytes + columns * b_bytes) / COPY_RATE, latency)
-        } else {
-            (received * RECEIVE + requests * REQUEST + outside * OUTSIDE, latency)
-        };
-        let product = depth * self.product();
+        let (product, wait) =
+            (depth * self.product(), LATENCY[usize::from(self.is_portable())] / f64::from(config.stages - 1));
         let stalled = product + if b_bytes < a_bytes { SCALES / together } else { 0.0 };
+        let overlapped = |loads: f64| stalled.max(loads).max(wait.max(STEP + product / 2.0) / together);
+        let cycles = if config.direct {
+            // Its threads wait for their own loads.
+            let elements = depth * (rows + columns);
+            let wait = DIRECT_LATENCY[0] + DIRECT_LATENCY[1] * elements / f64::from(config.warps() * WARP);
+            stalled + elements / DIRECT_RATE + wait / together
+        } else if self.is_portable() {
+            overlapped(depth * (rows * a_bytes + columns * b_bytes) / COPY_RATE)
+        } else {
+            overlapped(received * RECEIVE + requests * REQUEST + outside * OUTSIDE)
+        };
         let is_lone = matches!(config.tier, Tier::Hopper { .. }) && config.tile[0] == 64;
-        stalled.max(loaded).max(wait.max(STEP + product / 2.0) / together)
-            + requests * FETCH * self.load.min(1.0)
-            + if is_lone { LONE_STEP } else { 0.0 }
+        cycles + requests * FETCH * self.load.min(1.0) + if is_lone { LONE_STEP } else { 0.0 }
     }
 
     /// The cycles of a tile's epilogue and stores, and those of reading the epilogue's inputs.
@@ -119,8 +119,11 @@ impl Run<'_> {
         let inside = [0, 1].map(|dim| f64::from(config.tile[dim]).min(size.mnk[dim] as f64));
         let (store, elements) = match config.tier {
             Tier::Hopper { .. } => {
-                let pieces = if unaligned == 0 { 64 >> columns.trailing_zeros().min(6) } else { 1 };
-                (WARPGROUP_STORE[unaligned] + NARROW_STORE * f64::from(pieces - 1), f64::from(config.tile[0] * columns))
+                let pieces = 64 >> columns.trailing_zeros().min(6);
+                (
+                    WARPGROUP_STORE[unaligned] + NARROW_STORE[unaligned] * f64::from(pieces - 1),
+                    f64::from(config.tile[0] * columns),
+                )
             }
             _ => {
                 let is_staged = config.accumulator()[1] / gates * out_bytes >= STAGED_LINE;
@@ -168,7 +171,7 @@ impl Run<'_> {
         let ([m, n, k], in_flight) = (size.mnk.map(|size| size as f64), f64::from(config.tile[2] * config.stages));
         let read = |operand: usize| {
             let is_reread = self.readers(operand) > self.cluster[1 - operand];
-            [m, n][operand] * k * bytes[operand] * if is_reread { 1.0 + REREAD } else { 1.0 }
+            [m, n][operand] * k * bytes[operand] / size.repeats[operand] * if is_reread { 1.0 + REREAD } else { 1.0 }
         };
         let runs = if k > in_flight { 1.0 + SHORT_RUNS * (1024.0 / (in_flight * bytes[1])).min(1.0) } else { 1.0 };
         let written = m * n / f64::from(model.gates) * (f64::from(model.out_bytes) + model.epilogue.bytes);
@@ -178,7 +181,7 @@ impl Run<'_> {
 
     /// The cycles of starting the kernel, and of the kernels before and after it.
     fn launches(&self) -> f64 {
-        let Self { model, config, size: Size { batches, mnk: [m, n, _], unaligned_bytes }, .. } = *self;
+        let Self { model, config, size: Size { batches, mnk: [m, n, _], unaligned_bytes, .. }, .. } = *self;
         let (sms, rounds) = (f64::from(model.sm_count), f64::from(config.splits.div_ceil(PARTS_AT_ONCE)));
         let parts = batches as f64 * f64::from(config.splits) * m as f64 * n as f64 * model.sum_bytes() as f64;
         let extras = [

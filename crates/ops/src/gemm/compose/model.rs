@@ -53,12 +53,14 @@ pub struct Size {
     pub mnk: [usize; 3],
     /// The bytes of the operands that must be copied first, unless the kernel is direct.
     pub unaligned_bytes: usize,
+    /// How often each element in memory appears in A, and in B: more than once for the patches of a convolution.
+    pub repeats: [f64; 2],
 }
 
 impl Size {
     /// One with aligned operands.
     pub fn new(batches: usize, mnk: [usize; 3]) -> Self {
-        Self { batches, mnk, unaligned_bytes: 0 }
+        Self { batches, mnk, unaligned_bytes: 0, repeats: [1.0; 2] }
     }
 }
 

@@ -1,6 +1,6 @@
 //! What one multiprocessor does in a cycle, and how many cycles things take.
 //!
-//! The first three follow from the H100's data sheet. The rest are fitted to the times of `warploom tune`, for some 250
+//! The first three follow from the H100's data sheet. The rest are fitted to the times of `warploom tune`, for some 300
 //! problems of mostly random sizes, so each also takes up some of what the model leaves out.
 
 /// The bytes of A that its tensor cores multiply by one column in a cycle, by `wgmma`.
@@ -16,45 +16,45 @@ pub(super) const WIDE_RATE: f64 = 110.0;
 
 /// The cycles that 128 bytes take to reach its shared memory by TMA, those more if it asks for them itself, and those more
 /// if they are outside the matrix.
-pub(super) const RECEIVE: f64 = 0.82;
-pub(super) const REQUEST: f64 = 1.69;
-pub(super) const OUTSIDE: f64 = 2.9;
+pub(super) const RECEIVE: f64 = 0.849;
+pub(super) const REQUEST: f64 = 1.62;
+pub(super) const OUTSIDE: f64 = 2.21;
 /// How much more a row costs if it lies in two cache lines.
-pub(super) const STRADDLE: f64 = 0.4;
+pub(super) const STRADDLE: f64 = 0.341;
 /// How many of the blocks that start side by side on the same rows get A for the cost of one.
 pub(super) const NEIGHBOURS: f64 = 1.7;
 /// The cycles that the power of one request to L2 costs it, on a full GPU.
-pub(super) const FETCH: f64 = 0.45;
+pub(super) const FETCH: f64 = 0.428;
 /// The cycles that requests for one line of L2 each take when many blocks make them at once: TMA's, and those of threads.
-pub(super) const SAME_LINE: [f64; 2] = [1.8, 0.95];
+pub(super) const SAME_LINE: [f64; 2] = [1.38, 0.821];
 /// The cycles until a stage is full: by TMA, and by `cp.async`.
-pub(super) const LATENCY: [f64; 2] = [1330.0, 370.0];
+pub(super) const LATENCY: [f64; 2] = [1280.0, 439.0];
 /// The bytes that `cp.async` brings in a cycle.
-pub(super) const COPY_RATE: f64 = 22.5;
+pub(super) const COPY_RATE: f64 = 20.8;
 /// The cycles that a step of quantised weights waits for their scales.
 pub(super) const SCALES: f64 = 600.0;
 /// For a direct kernel: the elements that reach shared memory in a cycle, and the cycles of a step and of each element
 /// that a thread loads in it.
-pub(super) const DIRECT_RATE: f64 = 10.6;
-pub(super) const DIRECT_LATENCY: [f64; 2] = [510.0, 22.7];
+pub(super) const DIRECT_RATE: f64 = 18.5;
+pub(super) const DIRECT_LATENCY: [f64; 2] = [310.0, 11.8];
 /// The cycles that the barriers of a step take, and those more where no second warpgroup or product hides them.
-pub(super) const STEP: f64 = 122.0;
+pub(super) const STEP: f64 = 123.0;
 pub(super) const LONE_STEP: f64 = 25.0;
 /// The cycles that the start of a tile takes, and the hand-over between teams.
-pub(super) const TILE: f64 = 58.0;
-pub(super) const TURN: f64 = 200.0;
+pub(super) const TILE: f64 = 65.6;
+pub(super) const TURN: f64 = 249.0;
 /// The cycles that each sum, and each vector of a stage, takes a thread of a portable kernel, whose code runs only once.
-pub(super) const COLD_CODE: f64 = 18.3;
+pub(super) const COLD_CODE: f64 = 19.2;
 
 /// The instructions that an element of the output takes, where it is aligned and where it is not: from a warpgroup, from a
 /// warp through shared memory, and from a warp's registers.
-pub(super) const WARPGROUP_STORE: [f64; 2] = [9.6, 26.0];
-pub(super) const WARP_STORE: [f64; 2] = [1.3, 10.7];
-pub(super) const REGISTER_STORE: [f64; 2] = [32.0, 61.0];
+pub(super) const WARPGROUP_STORE: [f64; 2] = [8.85, 23.6];
+pub(super) const WARP_STORE: [f64; 2] = [2.08, 9.8];
+pub(super) const REGISTER_STORE: [f64; 2] = [31.6, 64.8];
 /// Those more for each further piece that a warpgroup's 64 columns are cut into.
-pub(super) const NARROW_STORE: f64 = 2.06;
+pub(super) const NARROW_STORE: [f64; 2] = [2.03, 3.69];
 /// How much longer one team of two takes to finish a tile than both would.
-pub(super) const TEAM: f64 = 1.97;
+pub(super) const TEAM: f64 = 2.03;
 /// How much slower teams multiply tiles of 64 steps or more.
 pub(super) const DRIFT: f64 = 0.04;
 /// The bytes of an epilogue's inputs that it reads in a cycle.
@@ -62,32 +62,32 @@ pub(super) const FRAGMENT_RATE: f64 = 32.0;
 
 /// How much of their time the multiprocessors that sit out a last wave lend the others, since a full GPU runs at its
 /// power limit.
-pub(super) const LENT: f64 = 0.235;
+pub(super) const LENT: f64 = 0.277;
 /// How much slower persistent blocks are if two fit on it, since they are then dealt out unevenly.
-pub(super) const CROWDED: f64 = 0.275;
+pub(super) const CROWDED: f64 = 0.305;
 
 /// Its share of the bytes that the GPU's memory moves in a cycle.
 pub(super) const MEMORY_RATE: f64 = 14.7;
 /// How much slower memory is with a kilobyte or less of each row in flight than with whole rows, for an operand that
 /// several clusters read, and with no block at work than with all.
-pub(super) const SHORT_RUNS: f64 = 0.093;
-pub(super) const REREAD: f64 = 0.16;
-pub(super) const FEW_READERS: f64 = 0.2;
+pub(super) const SHORT_RUNS: f64 = 0.0985;
+pub(super) const REREAD: f64 = 0.161;
+pub(super) const FEW_READERS: f64 = 0.178;
 /// Memory's time and its own overlap as in a norm of this order.
-pub(super) const OVERLAP: f64 = 4.4;
+pub(super) const OVERLAP: f64 = 3.89;
 
 /// The cycles that a kernel takes to do nothing, and those more if its blocks cannot start beside the last kernel's.
-pub(super) const LAUNCH: f64 = 1350.0;
-pub(super) const GAP: f64 = 1390.0;
+pub(super) const LAUNCH: f64 = 1280.0;
+pub(super) const GAP: f64 = 1340.0;
 /// Those more for a specialised pipeline, for each of its stages, and for clusters.
-pub(super) const PIPELINE: f64 = 250.0;
-pub(super) const STAGE: f64 = 30.0;
-pub(super) const CLUSTER: f64 = 220.0;
+pub(super) const PIPELINE: f64 = 349.0;
+pub(super) const STAGE: f64 = 29.1;
+pub(super) const CLUSTER: f64 = 189.0;
 /// The cycles that adding the parts of K takes at least, those of each round of loads, and its share of their bytes in a
 /// cycle.
-pub(super) const PARTS: f64 = 1930.0;
-pub(super) const PARTS_ROUND: f64 = 885.0;
-pub(super) const PARTS_RATE: f64 = 4.35;
+pub(super) const PARTS: f64 = 1550.0;
+pub(super) const PARTS_ROUND: f64 = 992.0;
+pub(super) const PARTS_RATE: f64 = 4.91;
 /// The cycles that copying operands takes at least, and its share of their bytes in a cycle.
-pub(super) const PACK: f64 = 2640.0;
-pub(super) const PACK_RATE: f64 = 20.9;
+pub(super) const PACK: f64 = 2010.0;
+pub(super) const PACK_RATE: f64 = 16.2;
