@@ -1,12 +1,12 @@
 //! Modules: loaded device code, and its globals.
 
 use std::collections::HashMap;
-use std::ffi::{CString, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
-use warploom_sys::driver::{CUjit_option, CUmod_st, CUmodule, CUresult};
+use warploom_sys::driver::{CUjit_option, CUlib_st, CUmod_st, CUmodule, CUresult};
 
 use crate::context::device::ptx_version_of;
 use crate::error::text;
@@ -28,17 +28,33 @@ pub struct Module {
 pub(super) struct Loaded {
     context: Context,
     raw: Handle<CUmod_st>,
+    /// What owns it, if it was loaded as a library.
+    library: Option<Handle<CUlib_st>>,
 }
 
 impl Context {
-    /// Compiles PTX for this GPU. The driver keeps a disk cache of the results.
+    /// Compiles PTX for this GPU. Several threads may do so at once, and the driver keeps a disk cache of the results.
     pub fn load_ptx(&self, ptx: &str) -> Result<Module> {
         let ptx = CString::new(ptx).map_err(|error| invalid!("load PTX", "byte {} is NUL", error.nul_position()))?;
         // The driver takes no length, and would trust the sizes in whatever looks like a binary's header.
         let text = ptx.as_bytes().trim_ascii_start().first().is_some_and(|first| b"./#".contains(first));
         require!(text, "load PTX", "PTX starts with a comment or a directive, such as .version");
+        // A library has no log to say what is wrong with its code, so that takes a second try, as a module.
         // SAFETY: the image is a C string.
-        unsafe { self.load_image(ptx.as_ptr().cast()) }
+        self.load_library(&ptx).or_else(|_| unsafe { self.load_image(ptx.as_ptr().cast()) })
+    }
+
+    /// The driver compiles one module at a time, but libraries side by side.
+    fn load_library(&self, ptx: &CStr) -> Result<Module> {
+        let (_current, code) = (self.make_current()?, ptx.as_ptr().cast());
+        let (jit, of_library, values) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the code is a C string, which the driver copies, and there are no options. The library is nobody
+        // else's yet.
+        unsafe {
+            let library = get!(cuLibraryLoadData(_, code, jit, values, 0, of_library, values, 0))?;
+            let raw = get!(cuLibraryGetModule(_, library)).inspect_err(|_| _ = call!(cuLibraryUnload(library)))?;
+            Ok(Module::new(self, raw, Some(Handle(library))))
+        }
     }
 
     /// Loads the contents of a cubin or a fatbin.
@@ -63,10 +79,7 @@ impl Context {
         let _current = self.make_current()?;
         // SAFETY: the caller answers for the image, there are two options with two values, and the log is as long as it says.
         match unsafe { get!(cuModuleLoadDataEx(_, image, 2, options.as_mut_ptr(), values.as_mut_ptr())) } {
-            Ok(raw) => Ok(Module {
-                loaded: Arc::new(Loaded { context: self.clone(), raw: Handle(raw) }),
-                globals: Arc::default(),
-            }),
+            Ok(raw) => Ok(Module::new(self, raw, None)),
             Err(Error::Driver { status, .. }) => {
                 let driver = driver_version()?;
                 Err(Error::Compile { status, driver, highest_ptx: ptx_version_of(driver), log: text(&log) })
@@ -77,6 +90,11 @@ impl Context {
 }
 
 impl Module {
+    fn new(context: &Context, raw: CUmodule, library: Option<Handle<CUlib_st>>) -> Self {
+        let loaded = Arc::new(Loaded { context: context.clone(), raw: Handle(raw), library });
+        Self { loaded, globals: Arc::default() }
+    }
+
     /// The `__device__` or `__constant__` variable with this name. A launch that uses it names its allocation among
     /// its accesses. It keeps the module loaded.
     pub fn global<T: Pod>(&self, name: &str) -> Result<Buffer<T>> {
@@ -108,8 +126,11 @@ impl Module {
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        let raw = self.raw;
+        let (raw, library) = (self.raw, self.library);
         // SAFETY: the module is ours, and no kernel of it is left running.
-        self.context.retire(Box::new(move || _ = unsafe { call!(cuModuleUnload(raw.get())) }));
+        let unload = move || unsafe {
+            _ = library.map_or_else(|| call!(cuModuleUnload(raw.get())), |it| call!(cuLibraryUnload(it.get())));
+        };
+        self.context.retire(Box::new(unload));
     }
 }

@@ -1,4 +1,4 @@
-//! Modules and launches. A module is 16 bytes of memory, which are also its one global.
+//! Modules and launches. A module is 16 bytes of memory, which are also its one global. A library is its module.
 
 use std::ffi::{CStr, c_char};
 
@@ -20,6 +20,16 @@ driver! {
         }
         *module = model.allocate(16)?
     }
+    fn cuLibraryLoadData(library: &mut u64, ptx: *const c_char, jit_options: usize, jit_values: usize, jit_count: u32,
+        options: usize, values: usize, count: u32) {
+        // SAFETY: the code is a C string.
+        if !unsafe { CStr::from_ptr(ptx) }.to_bytes().starts_with(b".version") {
+            return Err(CUresult::CUDA_ERROR_INVALID_PTX);
+        }
+        *library = model.allocate(16)?
+    }
+    fn cuLibraryGetModule(module: &mut u64, library: u64) { *module = library }
+    fn cuLibraryUnload(library: u64) { model.free_now(library)? }
     fn cuModuleUnload(module: u64) { model.free_now(module)? }
     fn cuModuleGetFunction(function: &mut usize, module: u64, name: *const c_char) {
         // SAFETY: the name is a C string.
