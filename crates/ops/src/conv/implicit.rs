@@ -22,6 +22,8 @@ const PANEL: u32 = 128;
 const MOST_SHIFTS: u32 = 7;
 /// The deepest step, to which the channels of a tap are padded.
 const DEEPEST: u32 = 128;
+/// What a row of folded patches counts for if the next overlaps it. On an H200 it was from 1.5 to 4.
+const OVERLAPPING_ROW: f64 = 2.5;
 const POINT: Slide = Slide { size: 1, stride: 1, dilation: 1, padding: [0; 2] };
 
 /// A problem, cut for one configuration.
@@ -194,9 +196,12 @@ impl Implicit {
     /// than a cache line counts for a little less.
     pub(super) fn fetched_rows(&self, size: u32, config: &Config) -> f64 {
         let (cluster, [m, n, k]) = (config.specialized().map_or([1; 2], |(_, cluster)| cluster), config.tile);
+        let Slide { size: taps, stride, .. } = self.problem.slides[2];
+        let overlaps = self.is_folded && self.problem.pass == Pass::Forward && stride < taps;
+        let each = if overlaps { OVERLAPPING_ROW } else { 1.0 };
         let of = |lines: u32, length: u32| {
             let panel = PANEL.min(1 << (length * size).trailing_zeros());
-            f64::from(lines * length * size / panel) * (0.4 + 0.6 * f64::from(panel) / f64::from(PANEL))
+            each * f64::from(lines * length * size / panel) * (0.4 + 0.6 * f64::from(panel) / f64::from(PANEL))
         };
         match (self.form, self.problem.pass) {
             _ if self.problem.slides == [POINT; 3] => 0.0,

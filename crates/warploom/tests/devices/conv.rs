@@ -283,6 +283,8 @@ fn unstaged_products_are_right(device: &Device) -> Outcome {
 fn overlapping_patches_of_few_channels_go_unstaged(device: &Device) -> Outcome {
     for (sizes, groups, channels, is_unstaged) in [
         ([160, 5, 2, 2], 1, [4, 48], true),
+        ([300, 7, 2, 3], 1, [3, 64], true),
+        ([300, 3, 2, 1], 1, [3, 32], true),
         ([40, 3, 1, 1], 12, [16, 16], true),
         ([160, 4, 4, 0], 1, [4, 128], false),
         ([40, 3, 1, 1], 2, [64, 64], false),
