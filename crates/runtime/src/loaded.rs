@@ -17,6 +17,9 @@ const REMEMBERED: usize = 512;
 /// So many take the host no longer to compute than to look up.
 const FEW_UNIFORMS: usize = 64;
 
+/// By the bits of their arguments.
+type Launches = HashMap<Box<[u64]>, Box<Prepared>>;
+
 #[derive(Debug)]
 pub(crate) struct Loaded {
     pub(crate) function: cuda::Function,
@@ -24,8 +27,8 @@ pub(crate) struct Loaded {
     config: cuda::LaunchConfig,
     parameters: Vec<Parameter>,
     first_fault_code: u32,
-    /// By their arguments. A kernel that is quick to prepare has none.
-    recent: Option<RwLock<HashMap<Box<[u64]>, Box<Prepared>>>>,
+    /// A kernel that is quick to prepare has none.
+    recent: Option<RwLock<Launches>>,
 }
 
 /// All of a launch that follows from the bits of its arguments.

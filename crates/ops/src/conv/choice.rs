@@ -23,6 +23,8 @@ const CANDIDATES: usize = 24;
 const STAGE_BYTES: u32 = 202 << 10;
 /// The cycles that 128 bytes of a patch take to come from L2, as measured on an H100.
 const PATCH_ROW: f64 = 4.4;
+/// Those more for each step.
+const PATCH_STEP: f64 = 40.0;
 /// Those that a store of 32 bytes takes.
 const NARROW_ROW: f64 = 1.8;
 /// The cycles of a kernel in which TMA is idle.
@@ -186,9 +188,8 @@ impl Chooser {
         // A warp of a swapped product stores 16 channels of each pixel.
         let stores =
             if form == Form::Swapped { f64::from(config.tile[0] * config.tile[1] / 16) * NARROW_ROW } else { 0.0 };
-        // Few stages leave gaps between the requests.
-        let row = PATCH_ROW * if config.stages < 4 { 1.1 } else { 1.0 };
-        let (product, copies) = (model.cycles(config, size), waves * (steps * rows * row + stores));
+        let step = if rows > 0.0 { rows * PATCH_ROW + PATCH_STEP } else { 0.0 };
+        let (product, copies) = (model.cycles(config, size), waves * (steps * step + stores));
         let cycles = product.max(copies + START) + 0.15 * product.min(copies);
         if rows == 0.0 || self.problem.pass == Pass::Weight {
             return cycles + waves * stores / 4.0;
@@ -199,8 +200,16 @@ impl Chooser {
         let places = f64::from(config.tile[dim]) * tiles[dim].min(sms / tiles[1 - dim]);
         let bytes = places * f64::from(from.pixels()) / f64::from(to.pixels()) * f64::from(from.channels * self.size);
         let misses = 1.0 + 0.4 * (bytes / self.l2_bytes as f64 - 1.0 / 3.0).clamp(0.0, 2.0);
-        let lockstep = if cluster[dim] > 1 { 1.08 } else { 1.0 };
-        cycles * misses * lockstep + stores * if consumers.teams > 1 { 0.5 } else { 0.5 * waves.sqrt() }
+        let lockstep = if cluster[dim] > 1 {
+            1.08
+        } else if cluster[1 - dim] > 1 {
+            1.03
+        } else {
+            1.0
+        };
+        // Few stages leave gaps between the requests.
+        let gaps = if config.stages < 4 { 1.1 } else { 1.0 };
+        cycles * misses * lockstep * gaps + stores * if consumers.teams > 1 { 0.5 } else { 0.5 * waves.sqrt() }
     }
 
     /// The unstaged candidates, each with its cycles.
