@@ -58,7 +58,7 @@ pub fn remote_arrivals(device: &Device) -> Outcome {
         init(&[(0, 32)]);
         // Ranks take turns, so the tickets that they draw show whether each waited for the one before.
         let counters = changed("the counters", &[0u32; 2], vec![128; 2]);
-        wait(0, 0);
+        when(rank().is_not(0), || wait(0, 0));
         let delay = slowly(thread(), (word(4) - rank()) * 500);
         check("the delay", delay, |t| slow(t % 32, (4 - t / 32 % 4) * 500));
         let ticket = atomic(Atomic::Add, counters.at(block() / 4 * 4), word(1), delay.is_not(0));
@@ -84,7 +84,7 @@ fn relaxed_ring(device: &Device, is_fenced: bool, last: impl Fn()) -> Outcome {
         });
         op(Op::ClusterBarrier { relaxed: true });
         arrive(word(0), Some((rank() + 1) % 4));
-        when(rank().is_not(0), || wait(0, 0));
+        wait(0, 0);
         check("the rank", rank(), |t| t / 64 % 4);
         op(Op::ClusterBarrier { relaxed: true });
         last();
