@@ -12,6 +12,7 @@ mod graph;
 mod image;
 mod kernel;
 mod loaded;
+mod recent;
 mod stream;
 mod tensor;
 mod texture;

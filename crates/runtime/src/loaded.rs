@@ -4,21 +4,16 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::RwLock;
 
-use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use crate::lang::ir;
 use crate::ptx::Parameter;
+use crate::recent::Recent;
 use crate::stream::GpuQueue;
 use crate::{Binder, Result, cuda, ensure, fault, lock, ptx};
 
-/// The launches that a kernel remembers, of about a kilobyte each. A model's layers make the same few hundred again and again.
-const REMEMBERED: usize = 512;
-/// So many take the host no longer to compute than to look up.
+/// So many uniforms take the host no longer to compute than to look up.
 const FEW_UNIFORMS: usize = 64;
-
-/// By the bits of their arguments.
-type Launches = HashMap<Box<[u64]>, Box<Prepared>>;
 
 #[derive(Debug)]
 pub(crate) struct Loaded {
@@ -28,7 +23,7 @@ pub(crate) struct Loaded {
     parameters: Vec<Parameter>,
     first_fault_code: u32,
     /// A kernel that is quick to prepare has none.
-    recent: Option<RwLock<Launches>>,
+    recent: Option<RwLock<Recent<Prepared>>>,
 }
 
 /// All of a launch that follows from the bits of its arguments.
@@ -53,7 +48,8 @@ impl Loaded {
             dependent: kernel.contains(|op| *op == ir::Op::AwaitPredecessors),
             ..cuda::LaunchConfig::new([cluster, 1, 1], block)
         };
-        let recent = (!kernel.tensor_maps.is_empty() || kernel.uniforms.len() > FEW_UNIFORMS).then(RwLock::default);
+        let recent = (!kernel.tensor_maps.is_empty() || kernel.uniforms.len() > FEW_UNIFORMS)
+            .then(|| RwLock::new(Recent::new()));
         Ok(Self { function, config, parameters, first_fault_code: fault::register(kernel, &faults), recent })
     }
 
@@ -97,7 +93,7 @@ impl Loaded {
         let submit = |prepared: &Prepared| unsafe { self.submit(queue, prepared, arguments) };
         // The driver may hold a launch up, so no thread waits for these locks.
         if let Some(recent) = self.recent.as_ref().and_then(|recent| recent.try_read().ok())
-            && let Some(prepared) = recent.get(&arguments.scalars[..])
+            && let Some(prepared) = recent.get(&arguments.scalars)
         {
             return submit(prepared);
         }
@@ -108,10 +104,7 @@ impl Loaded {
         let prepared = self.prepared(&launch)?;
         submit(&prepared)?;
         if let Some(mut recent) = self.recent.as_ref().and_then(|recent| recent.try_write().ok()) {
-            if recent.len() == REMEMBERED {
-                recent.clear();
-            }
-            recent.insert(arguments.scalars[..].into(), Box::new(prepared));
+            recent.insert(&arguments.scalars, prepared);
         }
         Ok(())
     }
