@@ -54,7 +54,9 @@ impl<T: Real> Rope<T> {
             row.each(|spot| {
                 let ([a, b], (cos, sin)) =
                     ([0, 1].map(|slot| spot.read::<T, T::Wide>(slot)), spot.get::<(Val<T::Wide>, Val<T::Wide>)>(2));
-                spot.set(4, (a.mul_add(cos, -b * sin).cast::<T>(), b.mul_add(cos, a * sin).cast::<T>()));
+                let turned = (a.mul_add(cos, -b * sin).cast::<T>(), b.mul_add(cos, a * sin).cast::<T>());
+                // In place, a wrong position would otherwise wipe its token out.
+                spot.set_where(spot.is_in_range(2), 4, turned);
             });
         });
         let copy =

@@ -153,6 +153,12 @@ impl Spot<'_> {
         self.chunk.frame.slots[slot].is_some().then(|| self.read::<T, W>(slot))
     }
 
+    /// Whether the index that chooses a slot's element is in range.
+    pub(crate) fn is_in_range(self, slot: usize) -> Val<bool> {
+        let ([chosen, ..], _) = self.chunk.place(slot, self.index, None, true.into());
+        chosen.lt(self.chunk.slot(slot).free_extent)
+    }
+
     /// Writes the slots from `first` on, but for those that are empty.
     pub(crate) fn set(self, first: usize, values: impl Values) {
         self.set_where(true.into(), first, values);

@@ -141,6 +141,13 @@ fn an_index_out_of_range_is_a_fault(device: &Device) -> Outcome {
         assert!(matches!(stream.synchronize(), Err(Error::Fault(_))), "{index}");
         assert_eq!(table.download(stream), [1.0, 2.0]);
     }
+    let (cos, sin, positions) =
+        (stream.upload(&[0.0], [1, 1])?, stream.upload(&[1.0], [1, 1])?, stream.upload(&[0, 1], [2])?);
+    let (rope, mut x) =
+        (Rope::<f32>::new(device, RopeStyle::Interleaved), Array::<f32, 2>::of(stream, [2, 2], &[1.0, 2.0, 3.0, 4.0]));
+    rope.run(stream, InPlace, Angles::new(&cos, &sin).at(&positions), x.view_mut())?;
+    assert!(matches!(stream.synchronize(), Err(Error::Fault(_))));
+    assert_eq!(x.download(stream), [-2.0, 1.0, 3.0, 4.0]);
     Ok(())
 }
 
