@@ -1,5 +1,5 @@
 //! Warploom's attention and a fused GEMM as candle's custom operators. They work on candle's own tensors, at any strides,
-//! and on its stream: nothing is copied, and the host does not wait.
+//! and on its stream, and the host does not wait. Nothing is copied, but for a [`Linear`]'s input whose leading axes do not merge.
 //!
 //! ```no_run
 //! use candle_core::{DType, Device, Module, Tensor};
@@ -48,7 +48,11 @@ impl<T: Float> Module for Linear<T> {
     /// `x` is `[…, inputs]`. Its leading axes become one, for which candle copies it if there are several, and it is not
     /// contiguous.
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let rows = if x.rank() == 1 { x.unsqueeze(0) } else { x.flatten_to(D::Minus2) }?;
+        let rows = match x.rank() {
+            0 => bail!("a linear layer cannot take a scalar"),
+            1 => x.unsqueeze(0)?,
+            _ => x.flatten_to(D::Minus2)?,
+        };
         let shape = [&x.dims()[..x.rank() - 1], &self.weight.dims()[..1]].concat();
         rows.apply_op3_no_bwd(&self.weight, &self.bias, self)?.reshape(shape)
     }

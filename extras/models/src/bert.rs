@@ -26,6 +26,7 @@ pub struct Config {
     pub num_hidden_layers: usize,
     pub layer_norm_eps: f64,
     pub hidden_act: String,
+    pub position_embedding_type: Option<String>,
 }
 
 impl Config {
@@ -41,6 +42,7 @@ impl Config {
             num_hidden_layers: 12,
             layer_norm_eps: 1e-12,
             hidden_act: "gelu".into(),
+            position_embedding_type: None,
         }
     }
 }
@@ -86,6 +88,8 @@ impl Bert {
     pub fn new(device: &Device, config: Config, weights: &Weights) -> Result<Self> {
         let Config { hidden_size: width, intermediate_size: inner, num_attention_heads: heads, .. } = config;
         ensure!(config.hidden_act == "gelu", "the activation is `{}`, and must be `gelu`", config.hidden_act);
+        let positions = config.position_embedding_type.as_deref().unwrap_or("absolute");
+        ensure!(positions == "absolute", "the positions are `{positions}`, and must be `absolute`");
         let (stream, head_size) = (&device.stream()?, head_size(width, heads)?);
         let linear = |name: String, outputs, inputs| Affine::load(stream, weights, &name, [outputs, inputs], outputs);
         let norm = |name: String| Affine::load(stream, weights, &format!("{name}.LayerNorm"), [width], width);

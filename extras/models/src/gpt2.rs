@@ -2,7 +2,7 @@
 //!
 //! A layer is two norms, four GEMMs and the attention. Biases, the GELU and the residuals are epilogues.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::Deserialize;
 use warploom::ops::InPlace;
 use warploom::ops::attention::{self, Align, Append, Attention, Batch, CacheMut, Mask};
@@ -23,12 +23,34 @@ pub struct Config {
     pub n_head: usize,
     pub n_layer: usize,
     pub layer_norm_epsilon: f64,
+    /// Reading any other activation is an error.
+    pub activation_function: GeluNew,
+    pub scale_attn_weights: Option<bool>,
+    pub scale_attn_by_inverse_layer_idx: Option<bool>,
+}
+
+/// GELU by its tanh form.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GeluNew {
+    /// Under either of its names.
+    #[serde(alias = "gelu_pytorch_tanh")]
+    GeluNew,
 }
 
 impl Config {
     /// The GPT-2 of 124 million parameters.
-    pub const SMALL: Self =
-        Self { vocab_size: 50257, n_positions: 1024, n_embd: 768, n_head: 12, n_layer: 12, layer_norm_epsilon: 1e-5 };
+    pub const SMALL: Self = Self {
+        vocab_size: 50257,
+        n_positions: 1024,
+        n_embd: 768,
+        n_head: 12,
+        n_layer: 12,
+        layer_norm_epsilon: 1e-5,
+        activation_function: GeluNew::GeluNew,
+        scale_attn_weights: None,
+        scale_attn_by_inverse_layer_idx: None,
+    };
 }
 
 struct Layer {
@@ -70,6 +92,8 @@ impl Gpt2 {
     /// Uploads the weights and builds the plans.
     pub fn new(device: &Device, config: Config, weights: &Weights) -> Result<Self> {
         let Config { vocab_size: vocabulary, n_embd: width, n_head: heads, .. } = config;
+        let is_usual = config.scale_attn_weights != Some(false) && config.scale_attn_by_inverse_layer_idx != Some(true);
+        ensure!(is_usual, "its attention must be scaled by the size of a head, and by nothing else");
         let attention = Attention::new(heads, head_size(width, heads)?).mask(Mask::causal(Align::BottomRight));
         let stream = &device.stream()?;
         let of_ids = weights.upload(stream, "wte.weight", [vocabulary, width])?;

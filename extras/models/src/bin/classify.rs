@@ -55,7 +55,9 @@ fn read_pixels(path: &Path) -> Result<Vec<f32>> {
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     let pixels = read_pixels(&arguments.photo).with_context(|| format!("cannot read {}", arguments.photo.display()))?;
-    let Labels { id2label: labels } = arguments.labels.config()?;
+    let labels = arguments.labels.config().map(|Labels { id2label }| id2label);
+    let labels =
+        labels.inspect_err(|error| eprintln!("The classes go by their numbers: {error:#}")).unwrap_or_default();
 
     let device = Device::best()?;
     eprintln!("Running on {device}");
