@@ -148,7 +148,8 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
     }
 
     /// Compiles every kernel that a batch like this one can need, whatever its counts of sequences and tokens, and
-    /// reserves their workspace. Nothing runs. After it such a run does not compile, allocate or synchronise.
+    /// reserves their workspace. Nothing runs. After it such a run does not compile, allocate or synchronise,
+    /// until a graph takes the workspace for its own.
     ///
     /// Keys of no elements are another form of batch. With a [forced](Self::with_config) split, the workspace is reserved
     /// for this batch and smaller ones.

@@ -10,7 +10,7 @@ use super::menu::select;
 use super::problem::Problem;
 use crate::tuning::{Entry, Tuned};
 
-/// The most kernels that a plan has for dense tensors: its menu, and those that pack, add parts and conclude totals.
+/// The most kernels that a plan has for dense tensors: its menu, and those that list groups, pack, add parts and conclude totals.
 const KERNELS: usize = 12;
 /// All row counts from this one on get the same configuration.
 pub(super) const MANY_ROWS: usize = 1 << 18;
@@ -114,7 +114,8 @@ impl Choices {
             };
             let packed = Vec::from_iter(samples.iter().filter(|sample| sample.unaligned_bytes != [0; 2]));
             let space = self.space(aligned, packed.iter().any(|sample| sample.may_be_direct));
-            let others = [self.problem.may_split, !packed.is_empty(), self.model.has_other_outputs()];
+            let others =
+                [self.problem.may_split, self.problem.is_grouped, !packed.is_empty(), self.model.has_other_outputs()];
             let room = KERNELS - others.into_iter().filter(|&is_needed| is_needed).count();
             select(&Vec::from_iter(space.into_iter().map(costs)), room)
         })

@@ -126,11 +126,12 @@ impl Config {
         let is_sane = self.tile.iter().all(|side| (4..=512).contains(side))
             && [down, across, teams, cluster[0], cluster[1]].iter().all(|count| (1..=16).contains(count))
             && (2..=32).contains(&self.stages)
+            && (1..=4096).contains(&self.band)
             && self.splits > 0;
         ensure!(
             is_sane,
             "gemm",
-            "{self}: a tile's sides are 4 to 512, stages 2 to 32, splits 1 or more, and other counts 1 to 16"
+            "{self}: a tile's sides are 4 to 512, stages 2 to 32, a band 1 to 4096, splits 1 or more, and other counts 1 to 16"
         );
         let units = [down * 16 * self.warps_per_accumulator(), across * 8];
         let divides = self.tile.iter().zip(units).all(|(side, unit)| side.is_multiple_of(unit));

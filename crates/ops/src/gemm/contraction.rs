@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use warploom_runtime::lang::{Access, Element, Factor, In, Layout, Order, Out, Scalar, View, kernel};
+use warploom_runtime::lang::{Access, Element, Factor, Feature, In, Layout, Order, Out, Scalar, View, kernel};
 use warploom_runtime::{Device, Error, Kernel, Result, Stream, Tensor, TensorView, TensorViewMut, ensure};
 
 use super::compose::{Arithmetic, Destination, Direct, Model, Product, Size, Tiles, Work};
@@ -134,7 +134,8 @@ fn parse(formula: &str, ranks: [usize; 3]) -> Result<[Vec<char>; 3]> {
 impl<T: Factor, const A: usize, const B: usize, const R: usize> Contraction<T, A, B, R> {
     /// A plan for tensors of these shapes. Each letter of the formula is an axis of two tensors, or of all three.
     pub fn new(device: &Device, formula: &str, a: [usize; A], b: [usize; B]) -> Result<Self> {
-        let letters = parse(formula, [A, B, R])?;
+        let (letters, target) = (parse(formula, [A, B, R])?, device.target());
+        ensure!(target.has(Feature::Mma), NAME, "it needs sm_80 or later, and the target is {target}");
         let place = |tensor: usize, letter: &char| letters[tensor].iter().position(|own| own == letter);
         let extents = |letter| [place(0, letter).map(|axis| a[axis]), place(1, letter).map(|axis| b[axis])];
         for letter in &letters[0] {

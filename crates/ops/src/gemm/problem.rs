@@ -114,8 +114,8 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Gemm<T, I, O, F> {
     }
 
     /// Never splits K. A row of the output then has the same bits whatever other rows are run with it, and a problem
-    /// with few tiles and a long K is slower. Types other than `bf16` and `f16` are refused, since their configurations
-    /// add in different orders.
+    /// with few tiles and a long K is slower. Totals of rows, and types other than `bf16` and `f16`, are refused, since
+    /// configurations add those in different orders.
     pub fn batch_invariant(mut self) -> Self {
         self.problem.may_split = false;
         self
@@ -128,20 +128,27 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Gemm<T, I, O, F> {
     }
 
     /// A plan for a device. Kernels are compiled when first needed, or by [`Plan::warm`].
-    pub fn build(self, device: &Device) -> Result<Plan<T, I, O, F>> {
+    pub fn build(mut self, device: &Device) -> Result<Plan<T, I, O, F>> {
         let (Problem { n, k, .. }, target, gates) = (self.problem, device.target(), self.fusion.gates());
         ensure!(n.max(k) <= MAX_SIZE, "gemm", "N is {n} and K is {k}, and the limit is {MAX_SIZE}");
         ensure!(target.has(Feature::Mma), "gemm", "it needs sm_80 or later, and the target is {target}");
         ensure!(n.is_multiple_of(gates as usize), "gemm", "a gated epilogue halves N, which is {n}");
-        let (factor, is_invariant) = (self.arithmetic().factor, !self.problem.may_split && !self.problem.is_grouped);
-        ensure!(!is_invariant || factor.bits() == 16, "gemm", "a batch-invariant plan takes bf16 or f16, not {factor}");
+        let factor = self.arithmetic().factor;
+        ensure!(
+            self.problem.may_split || factor.bits() == 16,
+            "gemm",
+            "a batch-invariant plan takes bf16 or f16, not {factor}"
+        );
+        let has_row_totals = I::TOTALS[0] > 0;
+        ensure!(self.problem.may_split || !has_row_totals, "gemm", "a batch-invariant plan cannot have totals of rows");
         self.format.check(n, k, gates)?;
+        self.problem.may_split &= !self.problem.is_grouped;
         Plan::new(self, device)
     }
 
     /// A plan for groups of rows, each with a B of its own.
     pub fn build_grouped(mut self, device: &Device) -> Result<GroupedPlan<T, I, O, F>> {
-        (self.problem.is_grouped, self.problem.may_split) = (true, false);
+        self.problem.is_grouped = true;
         self.build(device).map(GroupedPlan)
     }
 

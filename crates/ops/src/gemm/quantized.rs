@@ -17,7 +17,7 @@ use super::{Format, Matrices, Weights};
 /// The neighbours along K that a lane has of one column, and so the unit of a group.
 const RUN: u32 = 16;
 /// The depth that a warp converts at once.
-const SLICE: u32 = 4 * RUN;
+pub(super) const SLICE: u32 = 4 * RUN;
 
 /// What quantised weights are stored in: `i8`, or `u8` for two of 4 bits, the first in the low half.
 pub trait Quantum: Integer {
@@ -51,7 +51,7 @@ pub struct Quantized<Q> {
 
 impl<Q> Quantized<Q> {
     pub(super) fn new(group: usize, k: usize) -> Self {
-        Self { group, k, weights: PhantomData }
+        Self { group: if k == 0 { group.max(1) } else { group }, k, weights: PhantomData }
     }
 }
 

@@ -24,7 +24,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
 
     /// Times the candidates on these tensors and a dense output of its own with so many batches, and gives them from the
     /// fastest on. Each must first agree with the default, in every output. This plan then uses the fastest for such runs,
-    /// and it is saved for later ones.
+    /// and it is saved for later ones. A plan that was given a [configuration](Gemm::config) keeps that.
     pub fn tune<'a>(
         &mut self,
         stream: &Stream,

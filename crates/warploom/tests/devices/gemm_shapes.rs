@@ -187,6 +187,17 @@ fn a_batch_invariant_plan_gives_a_row_the_same_bits_in_any_company(device: &Devi
     assert_eq!(stream.download(&one)?, stream.download(all.view().slice(0, 77..78)?)?);
     let refusal = Gemm::<f32>::linear(n, k).batch_invariant().build(device).unwrap_err();
     assert_eq!(refusal.to_string(), "gemm: a batch-invariant plan takes bf16 or f16, not f32");
+    let grouped = Gemm::<f32>::linear(n, k).batch_invariant().build_grouped(device).unwrap_err();
+    assert_eq!(grouped.to_string(), refusal.to_string());
+    let summed =
+        Gemm::<bf16>::linear(n, k).batch_invariant().epilogue(|acc: Tile<f32>, sums: warploom::ops::gemm::RowSums| {
+            sums.of(&acc);
+            acc
+        });
+    assert_eq!(
+        summed.build(device).unwrap_err().to_string(),
+        "gemm: a batch-invariant plan cannot have totals of rows"
+    );
     Ok(())
 }
 

@@ -162,6 +162,9 @@ fn impossible_scales_are_named(device: &Device) -> Outcome {
         refusal.to_string(),
         "gemm: a group of weights is a multiple of 16 or all of K, which is 64, and not 24"
     );
+    let shallow = Gemm::<f16>::linear_int8(8, 64, 64).config("16x64x32,stages=2,band=1,warps=1x4".parse()?);
+    assert!(shallow.build(device).unwrap_err().to_string().ends_with("its depth must be a multiple of 64"));
+    Gemm::<f16>::linear_int8(4, 0, 0).build(device)?;
     let (a, weights, scales) = (stream.zeros([1, 64])?, stream.zeros([8, 32])?, stream.zeros([8, 1])?);
     let plan = Gemm::<f16>::linear_int4(8, 64, 32).build(device)?;
     let refusal = plan.run(stream, &a, (&weights, &scales), (), &mut stream.zeros([1, 8])?).unwrap_err();

@@ -4,6 +4,7 @@ use warploom_runtime::lang::{Consumers, Feature, Order};
 use warploom_runtime::{Result, ensure};
 
 use super::Model;
+use crate::gemm::quantized::SLICE;
 use crate::gemm::{Config, Tier};
 
 /// An output no wider than this is walked row by row: the blocks that run at once cover all its columns anyway.
@@ -62,6 +63,8 @@ impl Model {
             "gemm",
             "{config}: an accumulator's columns must be a multiple of {unit}"
         );
+        let is_sliced = arithmetic.b_bits == arithmetic.factor.bits() || config.tile[2].is_multiple_of(SLICE);
+        ensure!(is_sliced, "gemm", "{config}: for quantised weights its depth must be a multiple of {SLICE}");
         if let Some(block) = arithmetic.block {
             let fits = config.tile[2] == block && block.is_multiple_of(columns / gates);
             ensure!(
