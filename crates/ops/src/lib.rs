@@ -29,6 +29,7 @@ pub use gemm::Gemm;
 pub use image::{Channels, Sliding};
 pub use rows::{InPlace, Number, Real, Sink, Source, Values};
 use warploom_runtime::{Result, Stream};
+pub use workspace::RowWorkspace;
 
 /// Compiles the kernels and reserves the workspace that the runs in `work` need, and does not run them. After it, the
 /// same runs neither compile, allocate nor synchronise.

@@ -82,3 +82,15 @@ impl Workspace {
         })
     }
 }
+
+/// The memory in which row operators keep the results between their kernels. Each plan has one, and a run takes yours in
+/// its place [with its output](crate::Sink::workspace): one for all of a model's plans, say, or one for each stream so that
+/// their runs need not take turns.
+///
+/// It grows to the largest run so far, [`warm`](crate::warm) reserves it, and dropping it frees it.
+#[derive(Debug, Default)]
+pub struct RowWorkspace {
+    /// For what a whole line gives, and for what each part of one does. A run may need both at once.
+    pub(crate) lines: Workspace,
+    pub(crate) parts: Workspace,
+}

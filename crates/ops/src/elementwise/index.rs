@@ -8,7 +8,7 @@ use warploom_runtime::lang::{Element, Integer, Val};
 use warploom_runtime::{Device, Result, Stream, ensure};
 
 use crate::rows::{Axes, Mode, Operand, Program};
-use crate::workspace::Workspace;
+use crate::workspace::RowWorkspace;
 use crate::{Sink, Source};
 
 /// Reads `T`s at indices of type `I`.
@@ -80,7 +80,7 @@ pub struct Scatter<T, I> {
     clear: Program,
     claim: Program,
     write: Program,
-    winners: Workspace,
+    workspace: RowWorkspace,
     types: PhantomData<fn(T, I)>,
 }
 
@@ -100,7 +100,7 @@ impl<T: Element, I: Integer> Scatter<T, I> {
                 let (place, winner, value): (Val<u64>, Val<u64>, Val<T>) = spot.get(1);
                 spot.set_where(place.eq(winner), 4, value);
             }),
-            winners: Workspace::default(),
+            workspace: RowWorkspace::default(),
             types: PhantomData,
         }
     }
@@ -114,7 +114,8 @@ impl<T: Element, I: Integer> Scatter<T, I> {
         indices: impl Into<Source<'a, I>>,
         out: impl Into<Sink<'a, T>>,
     ) -> Result<()> {
-        let (source, out) = (source.into().apart(Self::NAME, "the source")?, out.into().0);
+        let (source, (out, workspace)) =
+            (source.into().apart(Self::NAME, "the source")?, out.into().with(&self.workspace));
         let (shape, along) = (source.shape.clone(), Axes::new(Self::NAME, &[axis], source.shape.len())?);
         let axis = along.first();
         ensure!(
@@ -129,7 +130,7 @@ impl<T: Element, I: Integer> Scatter<T, I> {
         (indices.shape.len()..shape.len()).for_each(|_| indices.insert(0));
         let (mut contest, mut targets) = (indices.shape.clone(), indices.shape.clone());
         (contest[axis], targets[axis]) = (shape[axis], out.shape[axis]);
-        self.winners.tensors(stream, &[Type::U64], &targets, |winners| {
+        workspace.lines.tensors(stream, &[Type::U64], &targets, |winners| {
             let slots = [
                 indices,
                 Operand::places(&contest, along),

@@ -7,6 +7,7 @@ use warploom_runtime::{Device, Result, Stream, ensure};
 
 use crate::reduce::Reducer;
 use crate::rows::{Axes, Dims, Mode, Operand, Pressure, Program};
+use crate::workspace::RowWorkspace;
 use crate::{Real, Sink, Source};
 
 const NAME: &str = "quantize";
@@ -69,6 +70,7 @@ pub(crate) fn quantize<Q: Element>(x: Val<f32>, scale: Val<f32>) -> Val<Q> {
 pub struct Quantize<T, Q> {
     fused: Program,
     measure: Reducer,
+    workspace: RowWorkspace,
     convert: Program,
     types: PhantomData<fn(T, Q)>,
 }
@@ -87,7 +89,7 @@ impl<T: Real, Q: Quantized> Quantize<T, Q> {
         let convert = Program::new(NAME, device, Mode::Pointwise, 1, |row| {
             row.each(|spot| spot.set(1, quantize::<Q>(spot.read::<T, f32>(0), spot.get(2))))
         });
-        Self { fused, measure, convert, types: PhantomData }
+        Self { fused, measure, convert, workspace: RowWorkspace::default(), types: PhantomData }
     }
 
     /// Puts a run on a stream. The scales have [`Granularity::scales_shape`].
@@ -103,23 +105,28 @@ impl<T: Real, Q: Quantized> Quantize<T, Q> {
         Axes::new(NAME, &[], x.shape.len())?;
         let sides = granularity.sides(&x.shape)?;
         let counts: Dims = x.shape.iter().zip(&sides).map(|(extent, &side)| extent.div_ceil(side)).collect();
-        let (out, scales) = (
-            out.into().0.shaped(NAME, "the output", &x.shape)?,
-            scales.into().0.shaped(NAME, "the tensor of scales", &counts)?,
-        );
-        self.blocks(stream, [x, out, scales], &sides)
+        let (out, workspace) = out.into().with(&self.workspace);
+        let (out, scales) =
+            (out.shaped(NAME, "the output", &x.shape)?, scales.into().0.shaped(NAME, "the tensor of scales", &counts)?);
+        self.blocks(stream, workspace, [x, out, scales], &sides)
     }
 
     /// Splits the last axis that is not split yet into blocks and their elements: once for the whole blocks, and once
     /// for a smaller one at the edge.
-    fn blocks(&self, stream: &Stream, [x, out, scales]: [Operand; 3], sides: &[usize]) -> Result<()> {
+    fn blocks(
+        &self,
+        stream: &Stream,
+        workspace: &RowWorkspace,
+        [x, out, scales]: [Operand; 3],
+        sides: &[usize],
+    ) -> Result<()> {
         let Some((&side, earlier)) = sides.split_last() else {
             let (shape, slots) = (x.shape.clone(), [x, out, scales].map(Some));
             let line = Axes::from_fn(shape.len(), |axis| axis % 2 == 1);
             if line.count(&shape) <= MAX_HELD {
                 return self.fused.rows(stream, &shape, line, &slots);
             }
-            self.measure.run(stream, &shape, line, &slots[..1], &slots[2..])?;
+            self.measure.run(stream, workspace, &shape, line, &slots[..1], &slots[2..])?;
             return self.convert.map(stream, &shape, 1, &slots);
         };
         let (axis, extent) = (earlier.len(), x.shape[earlier.len()]);
@@ -128,7 +135,7 @@ impl<T: Real, Q: Quantized> Quantize<T, Q> {
                 let [x, out] = [&x, &out].map(|tensor| {
                     tensor.slice(axis, blocks.start * side..blocks.end.saturating_mul(side)).split(axis, side_here)
                 });
-                self.blocks(stream, [x, out, scales.slice(axis, blocks).split(axis, 1)], earlier)?;
+                self.blocks(stream, workspace, [x, out, scales.slice(axis, blocks).split(axis, 1)], earlier)?;
             }
         }
         Ok(())

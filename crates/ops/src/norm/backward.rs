@@ -10,7 +10,7 @@ use super::problem::{Kind, Statistics};
 use super::{NAME, Norm};
 use crate::reduce::Reducer;
 use crate::rows::{Mode, Operand, Pressure, Program, Spot};
-use crate::workspace::Workspace;
+use crate::workspace::RowWorkspace;
 use crate::{Activation, Real, Sink, Source};
 
 // The slots.
@@ -56,7 +56,7 @@ pub struct Backward<T> {
     parameters: Reducer,
     moments: Reducer,
     by_element: Program,
-    workspace: Workspace,
+    workspace: RowWorkspace,
     element: PhantomData<fn(T)>,
 }
 
@@ -132,7 +132,7 @@ impl Norm {
             parameters,
             moments: moments::<T>(device),
             by_element,
-            workspace: Workspace::default(),
+            workspace: RowWorkspace::default(),
             element: PhantomData,
         })
     }
@@ -150,15 +150,15 @@ impl<T: Real> Backward<T> {
         out: Gradients<'a, T>,
     ) -> Result<()> {
         let (x, gradient) = (x.into().apart(NAME, "x")?, gradient.into());
-        let is_in_place = gradient.is_in_place();
+        let (is_in_place, (of_x, workspace)) = (gradient.is_in_place(), out.x.with(&self.workspace));
         let lines = self.norm.lines(&x.shape)?;
         let (shape, line, is_batch) = (&lines.shape, lines.line, self.norm.kind == Kind::Batch);
         let mut slots: [Option<Operand>; 8] = Default::default();
         slots[X] = Some(lines.full("x", x)?);
-        slots[GRADIENT] = Some(lines.full("the gradient", gradient.or(NAME, &out.x.0)?)?);
+        slots[GRADIENT] = Some(lines.full("the gradient", gradient.or(NAME, &of_x)?)?);
         slots[WEIGHT] =
             weight.map(|weight| lines.weights("the weight", weight.apart(NAME, "the weight")?)).transpose()?;
-        slots[OUT] = Some(lines.full("the gradient of x", out.x.0)?);
+        slots[OUT] = Some(lines.full("the gradient of x", of_x)?);
         let of_weight = out.weight.map(|sink| lines.weights("the gradient of the weight", sink.0)).transpose()?;
         let of_bias = out.bias.map(|sink| lines.weights("the gradient of the bias", sink.0)).transpose()?;
         if !is_batch && of_weight.is_none() && of_bias.is_none() {
@@ -166,14 +166,21 @@ impl<T: Real> Backward<T> {
         }
 
         let types = &[T::Wide::TYPE; 4][..if is_batch { 4 } else { 2 }];
-        self.workspace.tensors(stream, types, &line.without(shape), |own| {
+        workspace.lines.tensors(stream, types, &line.without(shape), |own| {
             let mut slots: [Option<Operand>; 8] = slots;
             [STATISTICS, STATISTICS + 1, PROJECTIONS, PROJECTIONS + 1]
                 .into_iter()
                 .zip(own)
                 .for_each(|(slot, own)| slots[slot] = Some(own));
             if is_batch {
-                self.moments.run(stream, shape, line, &[slots[X].clone(), None], &slots[STATISTICS..WEIGHT])?;
+                self.moments.run(
+                    stream,
+                    workspace,
+                    shape,
+                    line,
+                    &[slots[X].clone(), None],
+                    &slots[STATISTICS..WEIGHT],
+                )?;
             } else {
                 // In place, the gradient is needed once more, so only the statistics are written yet.
                 let mut first = slots.clone();
@@ -181,7 +188,7 @@ impl<T: Real> Backward<T> {
                 self.by_line.rows(stream, shape, line, &first)?;
             }
             let sums = [&[of_weight, of_bias], &slots[PROJECTIONS..]].concat();
-            self.parameters.run(stream, shape, lines.unweighted(), &slots[..WEIGHT], &sums)?;
+            self.parameters.run(stream, workspace, shape, lines.unweighted(), &slots[..WEIGHT], &sums)?;
             match (is_batch, is_in_place) {
                 (true, _) => self.by_element.map(stream, shape, OUT, &slots),
                 (false, true) => self.by_line.rows(stream, shape, line, &slots),

@@ -11,7 +11,7 @@ use super::{Extras, NAME, Norm};
 use crate::elementwise::{quantize, scale_of};
 use crate::reduce::{Moments, Reducer};
 use crate::rows::{Mode, Operand, Pressure, Program, Spot};
-use crate::workspace::Workspace;
+use crate::workspace::RowWorkspace;
 use crate::{Real, Sink, Source};
 
 // The slots.
@@ -36,7 +36,7 @@ pub struct Plan<T, O = T> {
     /// Batch norm has few lines, and long ones: it reduces them across the device, and then goes element by element.
     moments: Reducer,
     by_element: Program,
-    workspace: Workspace,
+    workspace: RowWorkspace,
     types: PhantomData<fn(T, O)>,
 }
 
@@ -92,7 +92,7 @@ impl Norm {
             by_line,
             moments: moments::<T>(device),
             by_element,
-            workspace: Workspace::default(),
+            workspace: RowWorkspace::default(),
             types: PhantomData,
         })
     }
@@ -107,7 +107,8 @@ impl<T: Real, O: Element> Plan<T, O> {
         extras: Extras<'a, T>,
         out: impl Into<Sink<'a, O>>,
     ) -> Result<()> {
-        let (Extras { weight, bias, residual, sum, statistics, scale }, out) = (extras, out.into().0);
+        let (Extras { weight, bias, residual, sum, statistics, scale }, (out, workspace)) =
+            (extras, out.into().with(&self.workspace));
         ensure!(
             scale.is_some() || O::TYPE.is_float(),
             NAME,
@@ -161,12 +162,12 @@ impl<T: Real, O: Element> Plan<T, O> {
         if self.norm.kind != Kind::Batch || slots[GIVEN_STATISTICS].is_some() {
             return finish(&slots);
         }
-        self.workspace.tensors(stream, &[T::Wide::TYPE; 2], &line.without(shape), |own| {
+        workspace.lines.tensors(stream, &[T::Wide::TYPE; 2], &line.without(shape), |own| {
             let mut slots: [Option<Operand>; 12] = slots;
             for (index, own) in own.into_iter().enumerate() {
                 slots[GIVEN_STATISTICS + index] = slots[STATISTICS + index].take().or(Some(own));
             }
-            self.moments.run(stream, shape, line, &slots[..WEIGHT], &slots[GIVEN_STATISTICS..STATISTICS])?;
+            self.moments.run(stream, workspace, shape, line, &slots[..WEIGHT], &slots[GIVEN_STATISTICS..STATISTICS])?;
             finish(&slots)
         })
     }

@@ -19,7 +19,7 @@ use warploom_runtime::lang::{Element, Val, ir};
 use warploom_runtime::{Device, Result, Stream, ensure};
 
 use crate::rows::{Axes, Operand, Spot};
-use crate::{Sink, Source};
+use crate::{RowWorkspace, Sink, Source};
 
 const NAME: &str = "reduce";
 
@@ -39,6 +39,7 @@ const NAME: &str = "reduce";
 #[derive(Debug)]
 pub struct Reduce<T, O = T> {
     reducer: Reducer,
+    workspace: RowWorkspace,
     needs_elements: bool,
     gives_places: bool,
     types: PhantomData<fn(T, O)>,
@@ -59,7 +60,13 @@ impl<T: Element, O: Element> Reduce<T, O> {
             lift,
             move |state| d.finish(state),
         );
-        Self { reducer, needs_elements: R::NEEDS_ELEMENTS, gives_places: R::GIVES_PLACES, types: PhantomData }
+        Self {
+            reducer,
+            workspace: RowWorkspace::default(),
+            needs_elements: R::NEEDS_ELEMENTS,
+            gives_places: R::GIVES_PLACES,
+            types: PhantomData,
+        }
     }
 
     /// Reduces these axes. The output has the others, with or without ones in place of these.
@@ -72,7 +79,8 @@ impl<T: Element, O: Element> Reduce<T, O> {
     ) -> Result<()> {
         let x = x.into().apart(NAME, "x")?;
         let (shape, line) = (x.shape.clone(), Axes::new(NAME, axes, x.shape.len())?);
-        let (out, count) = (out.into().0.per_row(NAME, "the output", &shape, line)?, line.count(&shape));
+        let (out, workspace) = out.into().with(&self.workspace);
+        let (out, count) = (out.per_row(NAME, "the output", &shape, line)?, line.count(&shape));
         ensure!(count > 0 || !self.needs_elements, NAME, "axes {axes:?} of {shape:?} have no element to choose");
         ensure!(
             !self.gives_places || count as i128 <= ir::Facts::any(O::TYPE).max,
@@ -81,6 +89,6 @@ impl<T: Element, O: Element> Reduce<T, O> {
             O::TYPE
         );
         let places = self.gives_places.then(|| Operand::places(&shape, line));
-        self.reducer.run(stream, &shape, line, &[Some(x), places], &[Some(out)])
+        self.reducer.run(stream, workspace, &shape, line, &[Some(x), places], &[Some(out)])
     }
 }

@@ -7,7 +7,7 @@ use warploom_runtime::{Device, Result, Stream};
 
 use crate::Values;
 use crate::rows::{Axes, Dims, MAX_LINE, Mode, Operand, Problem, Program, Spot};
-use crate::workspace::Workspace;
+use crate::workspace::RowWorkspace;
 
 /// The blocks for each multiprocessor that keep memory busy.
 const BLOCKS_PER_SM: usize = 8;
@@ -28,7 +28,6 @@ pub(crate) struct Reducer {
     /// Its slots are the parts' states, and the outputs.
     second: Program,
     state: Vec<Type>,
-    workspace: Workspace,
 }
 
 impl Reducer {
@@ -53,12 +52,13 @@ impl Reducer {
             let (identity, combine, finish) = &*again;
             row.set(words, 0, finish(row.reduce(identity(), combine, |spot| spot.get(0))));
         });
-        Self { first, second, state, workspace: Workspace::default() }
+        Self { first, second, state }
     }
 
     pub(crate) fn run(
         &self,
         stream: &Stream,
+        workspace: &RowWorkspace,
         shape: &[usize],
         line: Axes,
         inputs: &[Option<Operand>],
@@ -77,7 +77,7 @@ impl Reducer {
         let pieces = pieces(shape.into(), line, broadcast.collect::<Result<_>>()?);
         let (axis, mut states) = (line.first(), line.without(shape));
         states[axis] = parts * pieces.len();
-        self.workspace.tensors(stream, &self.state, &states, |partial| {
+        workspace.parts.tensors(stream, &self.state, &states, |partial| {
             for (index, (shape, mut slots)) in pieces.into_iter().enumerate() {
                 slots.extend(
                     partial

@@ -7,7 +7,7 @@ use warploom_runtime::{Device, Result, Stream};
 
 use super::reducer::parts_for;
 use crate::rows::{Axes, Mode, Problem, Program};
-use crate::workspace::Workspace;
+use crate::workspace::RowWorkspace;
 use crate::{Number, Sink, Source};
 
 const NAME: &str = "prefix_sum";
@@ -19,7 +19,7 @@ pub struct PrefixSum<T, O = T> {
     /// For long lines: the sum of each part, and then of the parts before each.
     totals: Program,
     starts: Program,
-    workspace: Workspace,
+    workspace: RowWorkspace,
     types: PhantomData<fn(T, O)>,
 }
 
@@ -49,7 +49,7 @@ impl<T: Number, O: Element> PrefixSum<T, O> {
             scan: scan::<T, O>(device, inclusive),
             totals,
             starts,
-            workspace: Workspace::default(),
+            workspace: RowWorkspace::default(),
             types: PhantomData,
         }
     }
@@ -72,7 +72,7 @@ impl<T: Number, O: Element> PrefixSum<T, O> {
         axis: isize,
         out: impl Into<Sink<'a, O>>,
     ) -> Result<()> {
-        let out = out.into().0;
+        let (out, workspace) = out.into().with(&self.workspace);
         let (shape, line) = (out.shape.clone(), Axes::new(NAME, &[axis], out.shape.len())?);
         let (x, out) = (Some(x.into().or(NAME, &out)?.shaped(NAME, "x", &shape)?), Some(out));
         let whole = Problem::new(NAME, &shape, Some(line), 0, &[x.clone(), out.clone(), None])?;
@@ -82,7 +82,7 @@ impl<T: Number, O: Element> PrefixSum<T, O> {
         }
         let mut sums = shape.clone();
         sums[line.first()] = parts;
-        self.workspace.tensors(stream, &[T::Wide::TYPE], &sums, |partial| {
+        workspace.parts.tensors(stream, &[T::Wide::TYPE], &sums, |partial| {
             let (all, by_part) = (Some(partial[0].clone()), Some(partial[0].clone().free(line.first(), None)));
             self.totals.launch(
                 stream,

@@ -6,6 +6,7 @@ use warploom_runtime::lang::Element;
 use warploom_runtime::{Error, Result, Tensor, TensorView, TensorViewMut, ensure};
 
 use super::Operand;
+use crate::RowWorkspace;
 
 /// As an input: what the operator's first output holds before the run.
 #[derive(Clone, Copy, Debug)]
@@ -57,11 +58,27 @@ impl<'a, T: Element> Source<'a, T> {
 }
 
 /// An output of `T`s, of any rank: a `&mut Tensor` or a `TensorViewMut`.
-pub struct Sink<'a, T>(pub(crate) Operand<'a>, PhantomData<T>);
+pub struct Sink<'a, T>(pub(crate) Operand<'a>, Option<&'a RowWorkspace>, PhantomData<T>);
+
+impl<'a, T> Sink<'a, T> {
+    /// Has the run whose first output this is use the caller's workspace, and not its plan's.
+    #[must_use]
+    pub fn workspace(self, workspace: &'a RowWorkspace) -> Self {
+        Self(self.0, Some(workspace), PhantomData)
+    }
+
+    /// The operand, and the caller's workspace or else the plan's `own`.
+    pub(crate) fn with<'w>(self, own: &'w RowWorkspace) -> (Operand<'a>, &'w RowWorkspace)
+    where
+        'a: 'w,
+    {
+        (self.0, self.1.unwrap_or(own))
+    }
+}
 
 impl<'a, T: Element, const R: usize> From<TensorViewMut<'a, T, R>> for Sink<'a, T> {
     fn from(view: TensorViewMut<'a, T, R>) -> Self {
-        Self(view.into(), PhantomData)
+        Self(view.into(), None, PhantomData)
     }
 }
 

@@ -5,6 +5,7 @@ use warploom::ops::InPlace;
 use warploom::ops::elementwise::Map;
 use warploom::ops::reduce::*;
 use warploom::ops::softmax::Softmax;
+use warploom::ops::{RowWorkspace, Sink};
 use warploom::prelude::*;
 use warploom_testing::{Outcome, Suite, add};
 
@@ -13,6 +14,7 @@ use crate::array::*;
 pub fn add(suite: &mut Suite) {
     add!(
         suite.both(),
+        plans_share_the_callers_workspace,
         sums_are_right_over_any_axes_and_strides,
         sums_are_right_at_every_width,
         each_kind_matches_its_definition,
@@ -315,5 +317,21 @@ fn a_line_just_past_two_billion_elements_loses_none(device: &Device) -> Outcome 
     Map::cast(device).run(stream, &stream.upload(&[1u8], [])?, &mut x)?;
     Reduce::<u8, u64>::new(device, Sum).run(stream, &x, &[0], &mut sum)?;
     assert_eq!(stream.download(&sum)?, [count as u64]);
+    Ok(())
+}
+
+fn plans_share_the_callers_workspace(device: &Device) -> Outcome {
+    const LONG: usize = 1 << 16;
+    let (stream, workspace) = (&device.stream()?, RowWorkspace::default());
+    let (x, mut total, mut sums) =
+        (stream.upload(&vec![1.0f32; LONG], [LONG])?, stream.alloc([1])?, stream.alloc([LONG])?);
+    let (sum, prefix) = (Reduce::<f32>::new(device, Sum), PrefixSum::<f32>::inclusive(device));
+    let unused = format!("{workspace:?}");
+    sum.run(stream, &x, &[0], Sink::from(&mut total).workspace(&workspace))?;
+    prefix.run(stream, &x, 0, Sink::from(&mut sums).workspace(&workspace))?;
+    assert_eq!((stream.download(&total)?[0], stream.download(&sums)?[LONG - 1]), (LONG as f32, LONG as f32));
+    // A workspace prints the tensors that it holds.
+    assert_ne!(format!("{workspace:?}"), unused);
+    assert!(format!("{sum:?}").contains(&unused) && format!("{prefix:?}").contains(&unused));
     Ok(())
 }
