@@ -85,7 +85,7 @@ impl Chooser {
                 );
                 let is_whole = problem.groups == 1 || problem.y.channels.is_multiple_of(inner.tile[1]);
                 ensure!(form != Form::Unstaged || is_whole, NAME, "{config}: an unstaged tile lies in one group");
-                let (is_hopper, has_teams) = inner.specialized().map_or((false, false), |(it, _)| (true, it.teams > 1));
+                let (is_hopper, has_teams) = (inner.specialized().is_some(), inner.teams() > 1);
                 ensure!(!is_hopper || self.suits_tma, NAME, "{config}: TMA cannot take this filter, stride or padding");
                 let is_even = !problem.has_phases() || !has_teams && inner.splits == 1;
                 ensure!(is_even, NAME, "{config}: the phases of a strided gradient have neither teams nor splits");
@@ -176,7 +176,7 @@ impl Chooser {
     /// The GEMM's cycles, corrected for what the patches ask of L2.
     fn cycles(&self, model: Model, config: &gemm::Config, form: Form, batch: usize) -> f64 {
         let size @ Size { batches, mnk: [m, n, k], .. } = self.gemm_size(config, form, batch);
-        let (consumers, cluster) = config.specialized().unwrap_or((Consumers { warpgroups: 1, teams: 1 }, [1; 2]));
+        let cluster = config.cluster();
         let along = |size: usize, dim: usize| {
             size.div_ceil((config.tile[dim] * cluster[dim]) as usize) as f64 * f64::from(cluster[dim])
         };
@@ -209,7 +209,7 @@ impl Chooser {
         };
         // Few stages leave gaps between the requests.
         let gaps = if config.stages < 4 { 1.1 } else { 1.0 };
-        cycles * misses * lockstep * gaps + stores * if consumers.teams > 1 { 0.5 } else { 0.5 * waves.sqrt() }
+        cycles * misses * lockstep * gaps + stores * if config.teams() > 1 { 0.5 } else { 0.5 * waves.sqrt() }
     }
 
     /// The unstaged candidates, each with its cycles.

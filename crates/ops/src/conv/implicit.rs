@@ -195,7 +195,7 @@ impl Implicit {
     /// The rows of patches that a block asks L2 for in a step, and no other block of its cluster does. One of less
     /// than a cache line counts for a little less.
     pub(super) fn fetched_rows(&self, size: u32, config: &Config) -> f64 {
-        let (cluster, [m, n, k]) = (config.specialized().map_or([1; 2], |(_, cluster)| cluster), config.tile);
+        let (cluster, [m, n, k]) = (config.cluster(), config.tile);
         let Slide { size: taps, stride, .. } = self.problem.slides[2];
         let overlaps = self.is_folded && self.problem.pass == Pass::Forward && stride < taps;
         let each = if overlaps { OVERLAPPING_ROW } else { 1.0 };

@@ -115,8 +115,8 @@ impl<T: Factor, I: Input<O>, O: Element> Plan<T, I, O> {
     }
 
     /// Compiles the kernels and reserves the workspace for dense tensors of up to `max_batch` images. After it such a run
-    /// does not compile, allocate or synchronise,
-    /// until a graph takes the workspace for its own. For other layouts there is [`warm`](crate::warm).
+    /// does not compile, allocate or synchronise, until a graph takes the workspace for its own. For other layouts
+    /// there is [`warm`](crate::warm).
     pub fn warm(&self, stream: &Stream, max_batch: usize) -> Result<()> {
         self.launcher.problem.check_batch(max_batch)?;
         let next = |&batch: &usize| (batch < max_batch).then(|| bucket(batch + 1).min(max_batch));

@@ -92,12 +92,12 @@ impl Config {
     }
 
     /// The blocks down and across a cluster.
-    pub(super) fn cluster(&self) -> [u32; 2] {
+    pub(crate) fn cluster(&self) -> [u32; 2] {
         self.specialized().map_or([1; 2], |(_, cluster)| cluster)
     }
 
     /// The teams that take turns at a block's tiles.
-    pub(super) fn teams(&self) -> u32 {
+    pub(crate) fn teams(&self) -> u32 {
         self.specialized().map_or(1, |(consumers, _)| consumers.teams)
     }
 

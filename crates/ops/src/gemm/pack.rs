@@ -14,7 +14,8 @@ pub(super) const LONG_ROW: usize = 512;
 /// The longest stride that TMA takes, in bytes.
 const MAX_STRIDE: usize = (1 << 40) - 16;
 
-/// The shape of the copy that an operand needs, if it does: its own, padded to whole vectors and to at least one row.
+/// The shape of the copy that an operand needs, if it does: its own, with at least one row, and rows padded to
+/// whole vectors, or to cache lines if they are long.
 pub(super) fn copy_shape<T: Element>(operand: Matrices<T>) -> Option<[usize; 3]> {
     let (operand, size) = (operand.distinct(), size_of::<T>());
     let ([batches, rows, columns], [apart, stride, _]) = (operand.shape, operand.strides);

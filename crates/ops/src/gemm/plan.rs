@@ -77,8 +77,8 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
     }
 
     /// Compiles every kernel that a run can need, and reserves the workspace for dense matrices of up to `max_rows` rows.
-    /// After it such a run does not compile, allocate or synchronise,
-    /// until a graph takes the workspace for its own. [`warm`](crate::warm) does so for just some runs.
+    /// After it such a run does not compile, allocate or synchronise, until a graph takes the workspace for its own.
+    /// [`warm`](crate::warm) does so for just some runs.
     pub fn warm(&self, stream: &Stream, max_rows: usize) -> Result<()> {
         self.warm_for(stream, 1, max_rows)
     }

@@ -105,8 +105,7 @@ impl<T: Half, L: Float> Plan<T, L> {
     }
 
     /// Compiles every kernel and reserves the workspace for up to `max_tokens` tokens, with dense weights. After it such
-    /// a run does not compile, allocate or synchronise,
-    /// until a graph takes the workspace for its own.
+    /// a run does not compile, allocate or synchronise, until a graph takes the workspace for its own.
     pub fn warm(&self, stream: &Stream, max_tokens: usize) -> Result<()> {
         self.workspace.lend(stream, Between::<T>::bytes(self.moe, max_tokens)?, |_| Ok(()))?;
         [&self.gate_up, &self.down]

@@ -119,13 +119,6 @@ impl Model {
         format!("gates={} operations={:.0} bytes={}", self.gates, self.epilogue.operations, self.epilogue.bytes)
     }
 
-    /// The fastest of these configurations, each with its best number of splits if K `may_split`.
-    pub fn best(&self, configs: impl IntoIterator<Item = Config>, size: Size, may_split: bool) -> Option<Config> {
-        let splits = |config| [Some(config), may_split.then(|| self.split(config, size)).flatten()];
-        let timed = configs.into_iter().flat_map(splits).flatten().map(|config| (self.cycles(&config, size), config));
-        timed.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, config)| config)
-    }
-
     /// The configuration with its best number of splits, if the device has room for more than one.
     pub fn split(&self, config: Config, size: Size) -> Option<Config> {
         let blocks = self.sm_count * if config.specialized().is_some() { 1 } else { self.resident(&config) };
