@@ -48,20 +48,28 @@ fn main() -> Result {
     for [m, n, k] in [[8, 4096, 4096], [256, 768, 768], [2048, 2048, 512], [8, 256, 16_384]] {
         let plan = Gemm::<bf16>::linear(n, k).epilogue(epilogue::bias::<bf16>(Activation::Relu)).build(&device)?;
         plan.warm(stream, m)?;
-        let (x, w, bias, mut out) =
-            (stream.zeros([m + PLACES, k])?, stream.zeros([n, k])?, stream.zeros([n])?, stream.zeros([m, n])?);
-        // The rows differ from call to call, and A goes round a few places, or more than any cache holds.
-        for (name, places) in [("recurring", 16), ("ever new", PLACES)] {
-            let mut first = 0;
+        let (x, w) = (stream.zeros([m + PLACES, k])?, stream.zeros([n + PLACES, k])?);
+        let (bias, mut out) = (stream.zeros([n + 8 * PLACES])?, stream.zeros([m + PLACES, n])?);
+        // A and the other tensors go round so many places, and M round so many values.
+        for (name, of_a, of_others, of_m) in [
+            ("recurring arguments", 16, 1, 8),
+            ("a new A", PLACES, 1, 8),
+            ("all tensors new", PLACES, PLACES, 8),
+            ("all tensors new, M from 1 up", PLACES, PLACES, m),
+        ] {
+            let (mut count, rows) = (0, Vec::from_iter((0..CALLS).map(|call| m - 37 * call % of_m)));
             let mut run = |call: usize| {
-                first = (first + 1) % places;
-                let rows = m - call % 8;
-                let (x, out) = (x.view().slice(0, first..first + rows)?, out.view_mut().slice(0, ..rows)?);
-                Ok(plan.run(stream, x, &w, &bias, out)?)
+                count += 1;
+                let (first, other, rows) = (count % of_a, count % of_others, rows[call]);
+                let (x, w) = (x.view().slice(0, first..first + rows)?, w.view().slice(0, other..other + n)?);
+                let bias = bias.view().slice(0, 8 * other..8 * other + n)?;
+                Ok(plan.run(stream, x, w, bias, out.view_mut().slice(0, other..other + rows)?)?)
             };
-            let ([bare, ours], launches) = (race(stream, [&mut bare, &mut run])?, plan.kernels(1, m)?.len());
-            let more = ours - bare * launches as f64;
-            println!("{m}×{n}×{k}, {name} arguments: {ours:.2} µs, {more:.2} µs more than {launches} × {bare:.2} µs");
+            let [bare, ours] = race(stream, [&mut bare, &mut run])?;
+            let launches = rows.iter().map(|&rows| Ok(plan.kernels(1, rows)?.len())).sum::<Result<usize>>()?;
+            let launches = launches as f64 / CALLS as f64;
+            let more = ours - bare * launches;
+            println!("{m}×{n}×{k}, {name}: {ours:.2} µs, {more:.2} µs more than {launches} × {bare:.2} µs");
         }
     }
     Ok(())
