@@ -1,6 +1,6 @@
 //! The host's part of a kernel, run at each launch.
 
-use crate::{Constant, Error, HostProgram, Kernel, TensorMap, Value};
+use crate::{Constant, Error, Expr, Kernel, TensorMap, Value, eval};
 
 /// CUDA's limit on the blocks along each axis.
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
@@ -14,30 +14,35 @@ pub struct Launch<'a> {
 
 impl Kernel {
     /// Computes the uniforms of a verified kernel from the bits of its arguments, and checks its requirements.
+    /// For a kernel that is launched often, see [`HostProgram`](crate::HostProgram).
     pub fn prepare(&self, arguments: &[u64], resident_blocks: u32) -> Result<Launch<'_>, Error> {
-        self.prepare_by(&HostProgram::new(self), arguments, resident_blocks)
-    }
-
-    /// The same for a kernel that is launched often, given its own program.
-    pub fn prepare_by(
-        &self,
-        program: &HostProgram,
-        arguments: &[u64],
-        resident_blocks: u32,
-    ) -> Result<Launch<'_>, Error> {
         if arguments.len() != self.arguments.len() {
             let message = format!("it takes {} scalar arguments, not {}", self.arguments.len(), arguments.len());
             return Err(self.error(self.location, message));
         }
-        let launch = Launch { kernel: self, uniforms: program.run(self, arguments, resident_blocks) };
+        let mut launch = Launch { kernel: self, uniforms: Vec::with_capacity(self.uniforms.len()) };
+        for uniform in &self.uniforms {
+            let bits = uniform.expr.and_then(|expr| match expr {
+                Expr::Argument(index) => Some(arguments[index as usize] & uniform.ty.mask()),
+                Expr::ResidentBlocks => Some(resident_blocks.into()),
+                _ => eval::expr(expr, uniform.ty, |value| launch.constant(value)).map(Constant::bits),
+            });
+            launch.uniforms.push(bits.unwrap_or(0));
+        }
         if let Some(unmet) = self.requirements.iter().find(|requirement| launch.bits(requirement.condition) == 0) {
             let values = unmet.values.iter().map(|&value| launch.constant(value).to_string()).chain([String::new()]);
             let message: String =
                 unmet.pieces.iter().zip(values).map(|(piece, value)| format!("{piece}{value}")).collect();
             return Err(self.error(unmet.location, message));
         }
-        let (grid, cluster) = (launch.grid(), self.config.cluster);
-        let refusal = if launch.is_empty() {
+        self.checked_grid(launch.grid(), resident_blocks).map(|_| launch)
+    }
+
+    /// The grid, unless a device cannot run it.
+    #[inline]
+    pub(crate) fn checked_grid(&self, grid: [u32; 3], resident_blocks: u32) -> Result<[u32; 3], Error> {
+        let cluster = self.config.cluster;
+        let refusal = if grid.contains(&0) {
             None
         } else if grid.iter().zip(MAX_GRID).any(|(&blocks, limit)| blocks > limit) {
             Some(format!("is past the limit of {MAX_GRID:?}"))
@@ -50,7 +55,7 @@ impl Kernel {
         } else {
             None
         };
-        refusal.map_or(Ok(launch), |why| Err(self.error(self.location, format!("a grid of {grid:?} blocks {why}"))))
+        refusal.map_or(Ok(grid), |why| Err(self.error(self.location, format!("a grid of {grid:?} blocks {why}"))))
     }
 }
 

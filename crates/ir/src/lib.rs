@@ -31,7 +31,7 @@ pub use error::Error;
 pub use expr::{Binary, Compare, Expr, Special, Unary};
 pub use facts::Facts;
 pub use geometry::Geometry;
-pub use host::HostProgram;
+pub use host::{HostProgram, Register, Registers};
 pub use kernel::{Argument, Block, Config, Definition, Im2col, Kernel, Location, Requirement, Statement, TensorMap};
 pub use launch::Launch;
 pub use op::{Address, Atomic, Caching, Eviction, Fence, MatrixDescriptor, Op, Shuffle, Swizzle, Vote, WgmmaA};

@@ -31,9 +31,7 @@ impl<T: Element> Workspace<T> {
     ) -> Result<()> {
         let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let context = stream.cuda().map(|stream| stream.context());
-        let is_there = |tensor: &Tensor<T>| {
-            tensor.buffer().map(|buffer| buffer.allocation().context().clone()).as_ref() == context
-        };
+        let is_there = |tensor: &Tensor<T>| tensor.buffer().map(|buffer| buffer.allocation().context()) == context;
         let free = all.extract_if(.., |tensor| !stream.shares_with_a_graph(tensor));
         let largest = free.filter(|tensor| tensor.len() >= len && is_there(tensor)).max_by_key(Tensor::len);
         let mut workspace = largest.map_or_else(|| stream.alloc([len]), Ok)?;

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::lang::{Element, In, InOut, MAX_EXTENT, Scalar, Val, Vector};
 use crate::view::Elements;
-use crate::{Result, Tensor, TensorView, TensorViewMut, cuda, ensure, sim};
+use crate::{Error, Result, Tensor, TensorView, TensorViewMut, cuda, ensure, sim};
 
 /// What a launch can give for a parameter of type `P`.
 ///
@@ -26,22 +26,21 @@ pub unsafe trait Argument<'a, P> {
 #[derive(Clone, Default)]
 pub struct Binder<'a> {
     pub(crate) scalars: SmallVec<[u64; 64]>,
-    tensors: SmallVec<[Bound<'a>; 8]>,
-    /// What the launch holds besides: textures, surfaces, and memory that it reaches by raw addresses.
-    pub(crate) objects: Vec<Held<'a>>,
+    tensors: SmallVec<[Bound; 8]>,
+    /// The memory of tensors, textures and surfaces, and what the launch reaches by raw addresses.
+    pub(crate) held: SmallVec<[Held<'a>; 8]>,
     pub(crate) keep_alive: Vec<&'a dyn cuda::KeepAlive>,
 }
 
 #[derive(Clone, Copy)]
-struct Bound<'a> {
-    memory: Held<'a>,
+struct Bound {
     /// Where its scalars begin.
     first: usize,
     rank: usize,
     element_bytes: usize,
 }
 
-impl Bound<'_> {
+impl Bound {
     #[inline]
     fn info<'s>(&self, scalars: &'s [u64]) -> TensorInfo<'s> {
         let (shape, strides) = scalars[self.first + 1..][..2 * self.rank].split_at(self.rank);
@@ -55,11 +54,24 @@ pub(crate) enum Held<'a> {
     Simulated(&'a sim::Memory),
 }
 
+fn on_another_device() -> Error {
+    Error::invalid("launch", "a tensor is on another device than the stream")
+}
+
 /// Permission for a launch to read, or to write, the memory of a view.
 #[derive(Clone, Copy)]
 pub struct Borrow<'a>(Held<'a>);
 
 impl<'a> Held<'a> {
+    #[inline]
+    pub(crate) fn on_gpu(self) -> Result<cuda::Access<'a>> {
+        if let Self::Gpu(access) = self { Ok(access) } else { Err(on_another_device()) }
+    }
+
+    fn simulated(self) -> Result<sim::Memory> {
+        if let Self::Simulated(memory) = self { Ok(memory.clone()) } else { Err(on_another_device()) }
+    }
+
     fn of<T: Element, const R: usize>(
         view: TensorView<'a, T, R>,
         access: fn(cuda::Allocation<'a>) -> cuda::Access<'a>,
@@ -98,6 +110,7 @@ pub struct TensorInfo<'a> {
 
 impl TensorInfo<'_> {
     /// Whether a kernel that asks for [`with_aligned_rows`](crate::lang::View::with_aligned_rows) takes it.
+    #[inline]
     pub fn has_aligned_rows(&self, bytes: u64) -> bool {
         let Some((&length, outer)) = self.shape.split_last() else { return false };
         let is_aligned = |elements: u64| elements.wrapping_mul(self.element_bytes as u64).is_multiple_of(bytes);
@@ -110,14 +123,36 @@ impl TensorInfo<'_> {
 
 impl<'a> Binder<'a> {
     /// Adds a scalar.
+    #[inline]
     pub fn scalar<T: Scalar>(&mut self, value: T) -> &mut Self {
         self.scalars.push(value.to_constant().bits());
         self
     }
 
+    /// Adds the scalars of a tensor, but neither checks its extents nor [holds](Self::hold) its memory.
+    #[inline(always)]
+    pub fn layout<const R: usize>(&mut self, address: u64, shape: [usize; R], strides: [usize; R]) -> &mut Self {
+        let (len, more) = (self.scalars.len(), 1 + 2 * R);
+        if more > self.scalars.capacity() - len {
+            self.scalars.reserve(more);
+        }
+        // SAFETY: there is room for so many more, and each is written. Pushing them would take several times as long.
+        unsafe {
+            let end = self.scalars.as_mut_ptr().add(len);
+            end.write(address);
+            for axis in 0..R {
+                end.add(1 + axis).write(shape[axis] as u64);
+                end.add(1 + R + axis).write(strides[axis] as u64);
+            }
+            self.scalars.set_len(len + more);
+        }
+        self
+    }
+
     /// Holds memory that the kernel reaches by raw addresses, and adds no scalar.
+    #[inline]
     pub fn hold(&mut self, borrow: Borrow<'a>) -> &mut Self {
-        self.objects.push(borrow.0);
+        self.held.push(borrow.0);
         self
     }
 
@@ -136,19 +171,17 @@ impl<'a> Binder<'a> {
         view: TensorView<'a, T, R>,
         access: fn(cuda::Allocation<'a>) -> cuda::Access<'a>,
     ) -> &mut Self {
-        let memory = Held::of(view, access);
-        self.tensors.push(Bound { memory, first: self.scalars.len(), rank: R, element_bytes: size_of::<T>() });
-        self.scalars.push(view.address());
-        self.scalars.extend(view.shape().into_iter().chain(view.strides()).map(|number| number as u64));
-        self
+        self.held.push(Held::of(view, access));
+        self.tensors.push(Bound { first: self.scalars.len(), rank: R, element_bytes: size_of::<T>() });
+        self.layout(view.address(), view.shape(), view.strides())
     }
 
-    /// One that has bound these arguments.
-    #[inline]
-    pub(crate) fn of<P>(arguments: impl Argument<'a, P>) -> Self {
+    /// Lends one that has bound these arguments. It is too large to move.
+    #[inline(always)]
+    pub(crate) fn with<P, T>(arguments: impl Argument<'a, P>, work: impl FnOnce(&Self) -> T) -> T {
         let mut binder = Self::default();
         arguments.bind(&mut binder);
-        binder
+        work(&binder)
     }
 
     pub(crate) fn check_extents(&self) -> Result<()> {
@@ -159,19 +192,8 @@ impl<'a> Binder<'a> {
         Ok(())
     }
 
-    /// What each tensor holds, if all are of the kind that `pick` takes.
-    fn held<H, C: FromIterator<H>>(&self, pick: impl Fn(Held<'a>) -> Option<H>) -> Result<C> {
-        let held: Option<C> =
-            self.tensors.iter().map(|tensor| tensor.memory).chain(self.objects.iter().copied()).map(pick).collect();
-        held.ok_or_else(|| crate::Error::invalid("launch", "a tensor is on another device than the stream"))
-    }
-
-    pub(crate) fn accesses(&self) -> Result<SmallVec<[cuda::Access<'a>; 8]>> {
-        self.held(|held| if let Held::Gpu(access) = held { Some(access) } else { None })
-    }
-
     pub(crate) fn simulated_memory(&self) -> Result<Vec<sim::Memory>> {
-        self.held(|held| if let Held::Simulated(memory) = held { Some(memory.clone()) } else { None })
+        self.held.iter().map(|held| held.simulated()).collect()
     }
 }
 
@@ -179,18 +201,23 @@ impl<'a> Binder<'a> {
 pub struct Arguments<'a, P> {
     // What a binder has, with less room: an operator moves these about.
     scalars: SmallVec<[u64; 12]>,
-    tensors: SmallVec<[Bound<'a>; 2]>,
-    objects: Vec<Held<'a>>,
+    tensors: SmallVec<[Bound; 2]>,
+    held: SmallVec<[Held<'a>; 2]>,
     keep_alive: Vec<&'a dyn cuda::KeepAlive>,
     parameters: PhantomData<fn(P)>,
 }
 
 impl<'a, P> Arguments<'a, P> {
     /// Binds them.
+    #[inline]
     pub fn new(arguments: impl Argument<'a, P>) -> Self {
-        let Binder { ref scalars, ref tensors, objects, keep_alive } = Binder::of(arguments);
-        let (scalars, tensors) = (SmallVec::from_slice(scalars), SmallVec::from_slice(tensors));
-        Self { scalars, tensors, objects, keep_alive, parameters: PhantomData }
+        Binder::with(arguments, |binder| Self {
+            scalars: SmallVec::from_slice(&binder.scalars),
+            tensors: SmallVec::from_slice(&binder.tensors),
+            held: SmallVec::from_slice(&binder.held),
+            keep_alive: binder.keep_alive.clone(),
+            parameters: PhantomData,
+        })
     }
 
     /// The tensors among them, in order.
@@ -201,25 +228,27 @@ impl<'a, P> Arguments<'a, P> {
 
 impl<P> Clone for Arguments<'_, P> {
     fn clone(&self) -> Self {
-        let (scalars, tensors) = (self.scalars.clone(), self.tensors.clone());
-        Self {
-            scalars,
-            tensors,
-            objects: self.objects.clone(),
-            keep_alive: self.keep_alive.clone(),
-            parameters: PhantomData,
-        }
+        Self::new(self)
     }
 }
 
 // SAFETY: they were bound for `P`.
+unsafe impl<'a, 'b: 'a, P> Argument<'a, P> for &Arguments<'b, P> {
+    #[inline]
+    fn bind(self, binder: &mut Binder<'a>) {
+        for tensor in &self.tensors {
+            binder.tensors.push(Bound { first: tensor.first + binder.scalars.len(), ..*tensor });
+        }
+        binder.scalars.extend(self.scalars.iter().copied());
+        self.held.iter().for_each(|&held| binder.held.push(held));
+        binder.keep_alive.extend(&self.keep_alive);
+    }
+}
+
+// SAFETY: as for a reference to them.
 unsafe impl<'a, 'b: 'a, P> Argument<'a, P> for Arguments<'b, P> {
     fn bind(self, binder: &mut Binder<'a>) {
-        let moved = |tensor: &Bound<'b>| Bound { first: tensor.first + binder.scalars.len(), ..*tensor };
-        binder.tensors.extend(self.tensors.iter().map(moved));
-        binder.scalars.extend_from_slice(&self.scalars);
-        binder.objects.extend(self.objects);
-        binder.keep_alive.extend(self.keep_alive);
+        (&self).bind(binder);
     }
 }
 
@@ -265,6 +294,7 @@ macro_rules! tuples {
         // SAFETY: a tuple declares its parts in order.
         unsafe impl<'a, $($parameter, $argument: Argument<'a, $parameter>),*> Argument<'a, ($($parameter,)*)> for ($($argument,)*) {
             #[allow(non_snake_case, unused_variables)]
+            #[inline]
             fn bind(self, binder: &mut Binder<'a>) {
                 let ($($argument,)*) = self;
                 $($argument.bind(binder);)*

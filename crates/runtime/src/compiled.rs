@@ -13,7 +13,6 @@ use crate::{Binder, Error, Result, Stream, cuda, lock, sim};
 #[derive(Clone, Debug)]
 pub struct CompiledKernel {
     ir: Arc<ir::Kernel>,
-    host: Arc<ir::HostProgram>,
     resident_blocks: u32,
     code: Code,
 }
@@ -30,10 +29,10 @@ impl CompiledKernel {
             Backend::Simulator(simulator) => (simulator.resident_blocks(&ir), Code::Simulated(simulator.clone())),
             Backend::Gpu(context) => {
                 let loaded = Loaded::new(context, &ir)?;
-                (loaded.resident_blocks(&ir)?, Code::Gpu(Arc::new(loaded)))
+                (loaded.resident_blocks, Code::Gpu(Arc::new(loaded)))
             }
         };
-        Ok(Self { host: Arc::new(ir::HostProgram::new(&ir)), ir, resident_blocks, code })
+        Ok(Self { ir, resident_blocks, code })
     }
 
     /// Its IR.
@@ -53,7 +52,7 @@ impl CompiledKernel {
 
     fn prepare(&self, arguments: &Binder) -> Result<ir::Launch<'_>> {
         arguments.check_extents()?;
-        Ok(self.ir.prepare_by(&self.host, &arguments.scalars, self.resident_blocks)?)
+        Ok(self.ir.prepare(&arguments.scalars, self.resident_blocks)?)
     }
 
     /// Puts a run on a stream.
@@ -64,9 +63,7 @@ impl CompiledKernel {
     pub unsafe fn launch(&self, stream: &Stream, arguments: &Binder) -> Result<()> {
         match (&self.code, &*stream.0) {
             // SAFETY: the caller's promise.
-            (Code::Gpu(loaded), Queue::Gpu(queue)) => unsafe {
-                loaded.launch(queue, arguments, || self.prepare(arguments))
-            },
+            (Code::Gpu(loaded), Queue::Gpu(queue)) => unsafe { loaded.launch(&self.ir, queue, arguments) },
             _ if self.prepare(arguments)?.is_empty() => Ok(()),
             (Code::Simulated(simulator), Queue::Simulated(queue)) => lock(queue).submit(&Step::Launch {
                 simulator: simulator.clone(),

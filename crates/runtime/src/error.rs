@@ -33,6 +33,7 @@ pub enum Error {
 
 impl Error {
     /// An [`Error::Invalid`].
+    #[cold]
     pub fn invalid(operation: &'static str, reason: impl Into<String>) -> Self {
         Self::Invalid { operation, reason: reason.into() }
     }

@@ -24,12 +24,12 @@ impl<P> Kernel<P> {
     /// `launch`, with the arguments as one tuple.
     pub fn launch_with<'a>(&self, stream: &Stream, arguments: impl Argument<'a, P>) -> Result<()> {
         // SAFETY: the language checks every access against the tensors that `P` declares, and these are they.
-        unsafe { self.compiled.launch(stream, &Binder::of(arguments)) }
+        Binder::with(arguments, |binder| unsafe { self.compiled.launch(stream, binder) })
     }
 
     /// Runs it on the simulator, which it must be compiled for, and counts bank conflicts and uncoalesced accesses.
     pub fn profile<'a>(&self, arguments: impl Argument<'a, P>) -> Result<sim::Profile> {
-        self.compiled.profile(&Binder::of(arguments))
+        Binder::with(arguments, |binder| self.compiled.profile(binder))
     }
 }
 

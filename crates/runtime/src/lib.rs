@@ -12,7 +12,6 @@ mod graph;
 mod image;
 mod kernel;
 mod loaded;
-mod recent;
 mod stream;
 mod tensor;
 mod texture;

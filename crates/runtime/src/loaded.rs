@@ -1,38 +1,57 @@
 //! A kernel that the driver has loaded, and its launch.
 
 use std::ffi::c_void;
+use std::mem::{self, offset_of};
 use std::ptr;
-use std::sync::RwLock;
+use std::sync::Mutex;
 
+use bytemuck::Zeroable;
 use smallvec::SmallVec;
 
 use crate::lang::ir;
 use crate::ptx::Parameter;
-use crate::recent::Recent;
 use crate::stream::GpuQueue;
 use crate::{Binder, Result, cuda, ensure, fault, lock, ptx};
-
-/// So many uniforms take the host no longer to compute than to look up.
-const FEW_UNIFORMS: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Loaded {
     pub(crate) function: cuda::Function,
+    pub(crate) resident_blocks: u32,
     /// All but the grid.
     config: cuda::LaunchConfig,
-    parameters: Vec<Parameter>,
+    host: ir::HostProgram,
+    /// Where each parameter is, and how many bytes into that.
+    parameters: Vec<(Source, usize)>,
+    can_fault: bool,
     first_fault_code: u32,
-    /// A kernel that is quick to prepare has none.
-    recent: Option<RwLock<Recent<Prepared>>>,
+    last: Mutex<Frame>,
 }
 
-/// All of a launch that follows from the bits of its arguments.
+/// Where a launch finds a [`Parameter`].
+#[derive(Clone, Copy, Debug)]
+enum Source {
+    Maps,
+    Registers,
+    FaultRecord,
+    FirstFaultCode,
+}
+
+/// What a launch has worked out from its arguments. The next one starts from it, and redoes only what differs.
 #[derive(Debug)]
-struct Prepared {
-    grid: [u32; 3],
-    /// One for each parameter.
-    scalars: SmallVec<[u64; 64]>,
-    maps: SmallVec<[cuda::TensorMap; 4]>,
+struct Frame {
+    registers: ir::Registers,
+    maps: Vec<EncodedMap>,
+}
+
+/// A tensor map, and those of its numbers that depend on the arguments.
+#[derive(Clone, Copy, Debug, Zeroable)]
+struct EncodedMap {
+    map: cuda::TensorMap,
+    /// Whether the map is that of the numbers.
+    is_valid: bool,
+    address: u64,
+    extents: [u64; 5],
+    strides: [u64; 4],
 }
 
 impl Loaded {
@@ -45,96 +64,122 @@ impl Loaded {
             shared_memory: shared_bytes,
             cluster: (cluster > 1).then_some([cluster, 1, 1]),
             cooperative,
-            dependent: kernel.contains(|op| *op == ir::Op::AwaitPredecessors),
             ..cuda::LaunchConfig::new([cluster, 1, 1], block)
         };
-        let recent = (!kernel.tensor_maps.is_empty() || kernel.uniforms.len() > FEW_UNIFORMS)
-            .then(|| RwLock::new(Recent::new()));
-        Ok(Self { function, config, parameters, first_fault_code: fault::register(kernel, &faults), recent })
-    }
-
-    pub(crate) fn resident_blocks(&self, kernel: &ir::Kernel) -> Result<u32> {
-        let (config, function) = (kernel.config, &self.function);
-        let blocks = if config.cluster > 1 {
-            function.max_active_clusters(&cuda::LaunchConfig { dependent: false, ..self.config })? * config.cluster
-        } else {
-            function.blocks_per_sm(config.threads(), config.shared_bytes)? * function.context().device().sm_count
+        let resident_blocks = resident_blocks(kernel, &function, &config)?;
+        let host = ir::HostProgram::new(kernel, resident_blocks);
+        let locate = |parameter: &Parameter| match *parameter {
+            Parameter::TensorMap(index) => {
+                (Source::Maps, index * size_of::<EncodedMap>() + offset_of!(EncodedMap, map))
+            }
+            Parameter::Uniform(uniform) => (Source::Registers, host.parameter(uniform).index() * size_of::<u64>()),
+            Parameter::FaultRecord => (Source::FaultRecord, 0),
+            Parameter::FirstFaultCode => (Source::FirstFaultCode, 0),
         };
-        ensure!(blocks > 0, "compile", "{}: the GPU has no room for even one block or cluster of it", kernel.name);
-        Ok(blocks)
-    }
-
-    fn prepared(&self, launch: &ir::Launch) -> Result<Prepared> {
-        let scalar = |parameter: &Parameter| match *parameter {
-            Parameter::TensorMap(_) | Parameter::FaultRecord => 0,
-            Parameter::Uniform(uniform) => launch.bits(ir::Value::Uniform(uniform)),
-            Parameter::FirstFaultCode => self.first_fault_code.into(),
-        };
-        let mut prepared = Prepared {
-            grid: launch.grid(),
-            scalars: self.parameters.iter().map(scalar).collect(),
-            maps: SmallVec::new(),
-        };
-        for map in launch.tensor_maps() {
-            prepared.maps.push(encode(self.function.context(), &map)?);
-        }
-        Ok(prepared)
+        Ok(Self {
+            function,
+            resident_blocks,
+            config: cuda::LaunchConfig { dependent: kernel.contains(|op| *op == ir::Op::AwaitPredecessors), ..config },
+            parameters: parameters.iter().map(locate).collect(),
+            can_fault: parameters.contains(&Parameter::FaultRecord),
+            first_fault_code: fault::register(kernel, &faults),
+            last: Mutex::new(Frame::new(&host)),
+            host,
+        })
     }
 
     /// # Safety
-    /// As for [`CompiledKernel::launch`](crate::CompiledKernel::launch).
-    pub(crate) unsafe fn launch<'a>(
-        &self,
-        queue: &GpuQueue,
-        arguments: &Binder,
-        prepare: impl FnOnce() -> Result<ir::Launch<'a>>,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let submit = |prepared: &Prepared| unsafe { self.submit(queue, prepared, arguments) };
-        // The driver may hold a launch up, so no thread waits for these locks.
-        if let Some(recent) = self.recent.as_ref().and_then(|recent| recent.try_read().ok())
-            && let Some(prepared) = recent.get(&arguments.scalars)
-        {
-            return submit(prepared);
-        }
-        let launch = prepare()?;
-        if launch.is_empty() {
+    /// As for [`CompiledKernel::launch`](crate::CompiledKernel::launch), and the kernel must be its own.
+    pub(crate) unsafe fn launch(&self, kernel: &ir::Kernel, queue: &GpuQueue, arguments: &Binder) -> Result<()> {
+        arguments.check_extents()?;
+        // The driver may hold a launch up, so no thread waits for another's frame.
+        let mut last = self.last.try_lock();
+        let frame = match &mut last {
+            Ok(last) => &mut **last,
+            Err(_) => &mut Frame::new(&self.host),
+        };
+        let grid = self.host.run(kernel, &mut frame.registers, &arguments.scalars)?;
+        if grid.contains(&0) {
             return Ok(());
         }
-        let prepared = self.prepared(&launch)?;
-        submit(&prepared)?;
-        if let Some(mut recent) = self.recent.as_ref().and_then(|recent| recent.try_write().ok()) {
-            recent.insert(&arguments.scalars, prepared);
+        for (encoded, map) in frame.maps.iter_mut().zip(self.host.tensor_maps()) {
+            encoded.update(self.function.context(), map, &frame.registers)?;
         }
-        Ok(())
-    }
 
-    /// # Safety
-    /// As for [`Self::launch`], whose arguments it must be prepared from.
-    unsafe fn submit(&self, queue: &GpuQueue, prepared: &Prepared, arguments: &Binder) -> Result<()> {
         let captured = queue.stream.is_capturing().then(|| lock(&queue.capture_record).clone()).flatten();
         let record = captured.as_ref().unwrap_or(&queue.record);
         let record_address = record.address();
-        let pointer = |(parameter, scalar): (&Parameter, &u64)| match *parameter {
-            Parameter::TensorMap(index) => ptr::from_ref(&prepared.maps[index]).cast(),
-            Parameter::FaultRecord => ptr::from_ref(&record_address).cast(),
-            _ => ptr::from_ref(scalar).cast(),
-        };
-        let parameters: SmallVec<[*const c_void; 64]> =
-            self.parameters.iter().zip(&prepared.scalars).map(pointer).collect();
-        let can_fault = self.parameters.iter().any(|parameter| matches!(parameter, Parameter::FaultRecord));
-        let mut accesses = SmallVec::<[cuda::Access; 16]>::from_slice(&arguments.accesses()?);
-        accesses.extend(can_fault.then(|| record.access()));
+        // In the order of `Source`.
+        let sources: [*const c_void; 4] = [
+            frame.maps.as_ptr().cast(),
+            frame.registers.as_slice().as_ptr().cast(),
+            ptr::from_ref(&record_address).cast(),
+            ptr::from_ref(&self.first_fault_code).cast(),
+        ];
+        let pointer = |&(source, offset): &(Source, usize)| sources[source as usize].wrapping_byte_add(offset);
+        let mut parameters = SmallVec::<[_; 64]>::new();
+        parameters.extend(self.parameters.iter().map(pointer));
+        let mut accesses = SmallVec::<[cuda::Access; 16]>::new();
+        for held in &arguments.held {
+            accesses.push(held.on_gpu()?);
+        }
+        if self.can_fault {
+            accesses.push(record.access());
+        }
         let arguments =
             cuda::Arguments { parameters: &parameters, accesses: &accesses, keep_alive: &arguments.keep_alive };
         // SAFETY: the parameters are those that the PTX declares, and the caller answers for what the kernel touches.
-        Ok(unsafe {
-            queue.stream.launch(&self.function, &cuda::LaunchConfig { grid: prepared.grid, ..self.config }, arguments)
-        }?)
+        Ok(unsafe { queue.stream.launch(&self.function, &cuda::LaunchConfig { grid, ..self.config }, arguments) }?)
     }
 }
 
-fn encode(context: &cuda::Context, map: &ir::TensorMap<u64>) -> cuda::Result<cuda::TensorMap> {
+fn resident_blocks(kernel: &ir::Kernel, function: &cuda::Function, config: &cuda::LaunchConfig) -> Result<u32> {
+    let blocks = if kernel.config.cluster > 1 {
+        function.max_active_clusters(config)? * kernel.config.cluster
+    } else {
+        function.blocks_per_sm(kernel.config.threads(), config.shared_memory)? * function.context().device().sm_count
+    };
+    ensure!(blocks > 0, "compile", "{}: the GPU has no room for even one block or cluster of it", kernel.name);
+    Ok(blocks)
+}
+
+impl Frame {
+    fn new(host: &ir::HostProgram) -> Self {
+        Self { registers: host.registers(), maps: vec![EncodedMap::zeroed(); host.tensor_maps().len()] }
+    }
+}
+
+impl EncodedMap {
+    fn update(
+        &mut self,
+        context: &cuda::Context,
+        map: &ir::TensorMap<ir::Register>,
+        registers: &ir::Registers,
+    ) -> cuda::Result<()> {
+        let renew = |old: &mut u64, new| mem::replace(old, registers[new]) != registers[new];
+        let mut has_new_layout = !mem::take(&mut self.is_valid);
+        for axis in 0..map.rank {
+            has_new_layout |= renew(&mut self.extents[axis], map.extents[axis]);
+        }
+        for axis in 0..map.rank - 1 {
+            has_new_layout |= renew(&mut self.strides[axis], map.strides[axis]);
+        }
+        let has_moved = renew(&mut self.address, map.address);
+        if has_new_layout {
+            self.map = encode(context, map, self)?;
+        } else if has_moved {
+            self.map.set_address(context, self.address)?;
+        }
+        self.is_valid = true;
+        Ok(())
+    }
+}
+
+fn encode(
+    context: &cuda::Context,
+    map: &ir::TensorMap<ir::Register>,
+    numbers: &EncodedMap,
+) -> cuda::Result<cuda::TensorMap> {
     let tensor = cuda::TiledTensor {
         element: match map.element.bytes() {
             // Only an addition cares what the bits mean.
@@ -144,9 +189,9 @@ fn encode(context: &cuda::Context, map: &ir::TensorMap<u64>) -> cuda::Result<cud
             4 => cuda::TensorElement::U32,
             _ => cuda::TensorElement::U64,
         },
-        address: map.address,
-        extents: &map.extents[..map.rank],
-        strides: &map.strides[..map.rank - 1],
+        address: numbers.address,
+        extents: &numbers.extents[..map.rank],
+        strides: &numbers.strides[..map.rank - 1],
         box_extents: &map.box_extents[..map.rank],
         swizzle: match map.swizzle {
             ir::Swizzle::None => cuda::Swizzle::None,

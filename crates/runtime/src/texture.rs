@@ -162,7 +162,7 @@ impl<'a> Binder<'a> {
             }
             Object::Simulated(memory) => (memory.address(), Held::Simulated(memory)),
         };
-        self.objects.push(held);
+        self.held.push(held);
         self.scalars.extend([handle, geometry(description) as u64, gives as u64, description.format.channels.into()]);
         self.scalars.extend(description.shape.extent().map(|side| side as u64));
     }

@@ -30,6 +30,15 @@ fn with_model<T>(work: impl FnOnce(&mut Model) -> T) -> T {
     work(MODEL.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert_with(Model::default))
 }
 
+/// What the driver was given for a kernel that Warploom compiled.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Launch {
+    /// The blocks along each axis.
+    pub grid: [u32; 3],
+    /// The words of each. A tensor map's are its address, element type, rank, swizzle, extents and strides, and zeros.
+    pub parameters: Vec<Vec<u64>>,
+}
+
 /// One test's use of the stand-in. Tests take turns, and each starts with a fresh driver.
 ///
 /// Dropping it fails the test if anything was misused or is still alive, so make it first.
@@ -52,6 +61,11 @@ impl Driver {
     /// The calls since the last time this was asked.
     pub fn take_calls(&self) -> Vec<&'static str> {
         with_model(|model| std::mem::take(&mut model.calls))
+    }
+
+    /// The launches of Warploom's own kernels since the last time this was asked.
+    pub fn take_launches(&self) -> Vec<Launch> {
+        with_model(|model| std::mem::take(&mut model.launches))
     }
 
     /// The misuses since the last time this was asked.

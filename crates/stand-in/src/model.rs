@@ -6,6 +6,8 @@ use std::thread::{self, ThreadId};
 
 use warploom_sys::driver::{CUDA_ARRAY3D_DESCRIPTOR, CUresult};
 
+use crate::Launch;
+
 pub type Outcome<T = ()> = Result<T, CUresult>;
 
 /// For each stream, how many of its steps are known to be over.
@@ -75,6 +77,9 @@ pub struct Model {
     pub graphs: HashMap<usize, Vec<Work>>,
     /// Each function's module, which is modelled as a block that its launches read, and its name.
     pub functions: Vec<(u64, String)>,
+    /// The bytes of each parameter that a module's PTX declares.
+    pub parameter_sizes: HashMap<u64, Vec<usize>>,
+    pub launches: Vec<Launch>,
     /// For each node that was added to a graph, the nodes before it.
     pub edges: Vec<Vec<usize>>,
     /// Pairs of a context and one whose memory it may address.

@@ -44,6 +44,7 @@ impl LaunchConfig {
     }
 
     /// Checks the limits that every GPU shares, for which the driver says only "invalid value".
+    #[inline]
     pub(crate) fn validate(&self, operation: &'static str) -> Result<()> {
         let Self { grid, block, .. } = *self;
         let threads = block.iter().fold(1u32, |product, &side| product.saturating_mul(side));
@@ -59,6 +60,7 @@ impl LaunchConfig {
     }
 
     /// Lends the driver's form of it, which points into this function's frame.
+    #[inline]
     pub(crate) fn with_raw<T>(&self, stream: CUstream, call: impl FnOnce(&CUlaunchConfig) -> T) -> T {
         let mut attributes = SmallVec::<[CUlaunchAttribute; 3]>::new();
         let attribute = |id| CUlaunchAttribute { id, ..Default::default() };

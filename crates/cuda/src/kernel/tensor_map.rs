@@ -8,6 +8,7 @@ use warploom_sys::driver::*;
 use crate::{Context, Result};
 
 const MAX_RANK: usize = 5;
+const OPERATION: &str = "tensor map";
 
 /// An encoded tensor map, to pass to a kernel by value. It holds an address, so a launch that gets one must name that
 /// allocation among its accesses.
@@ -128,14 +129,12 @@ impl L2Promotion {
 impl TiledTensor<'_> {
     /// Checks the hardware's rules. It needs no driver.
     pub fn validate(&self) -> Result<()> {
-        const OPERATION: &str = "tensor map";
         let Self { address, extents, strides, box_extents, .. } = *self;
         let rank = extents.len();
         require!((1..=MAX_RANK).contains(&rank), OPERATION, "{rank} axes were given, and there must be 1 to 5");
         require!(strides.len() == rank - 1, OPERATION, "{rank} axes need {} strides, not {}", rank - 1, strides.len());
         require!(box_extents.len() == rank, OPERATION, "a box of {box_extents:?} does not have {rank} axes");
-        require!(address != 0, OPERATION, "the address is null");
-        require!(address.is_multiple_of(16), OPERATION, "the address {address:#x} is not a multiple of 16");
+        check_address(address)?;
         for extent in extents {
             require!((1..=1 << 32).contains(extent), OPERATION, "an extent of {extent} is not from 1 to 2^32");
         }
@@ -157,11 +156,18 @@ impl TiledTensor<'_> {
     }
 }
 
+#[inline]
+fn check_address(address: CUdeviceptr) -> Result<()> {
+    require!(address != 0, OPERATION, "the address is null");
+    require!(address.is_multiple_of(16), OPERATION, "the address {address:#x} is not a multiple of 16");
+    Ok(())
+}
+
 /// Checks a tensor, and that the GPU has TMA.
 fn check(context: &Context, tensor: &TiledTensor<'_>) -> Result<()> {
     tensor.validate()?;
     let (major, minor) = context.device().compute_capability;
-    require!(major >= 9, "tensor map", "it needs sm_90 or later, and this GPU is sm_{major}{minor}");
+    require!(major >= 9, OPERATION, "it needs sm_90 or later, and this GPU is sm_{major}{minor}");
     Ok(())
 }
 
@@ -172,7 +178,7 @@ impl TensorMap {
         check(context, tensor)?;
         let (rank, PixelWalk { lower, upper, steps }) = (tensor.extents.len(), *walk);
         let agree = rank > 2 && [lower.len(), upper.len(), steps.len()] == [rank - 2; 3];
-        require!(agree, "tensor map", "{walk:?} does not suit a tensor of {rank} axes");
+        require!(agree, OPERATION, "{walk:?} does not suit a tensor of {rank} axes");
         let mut all_steps = [1; MAX_RANK];
         all_steps[1..rank - 1].copy_from_slice(steps);
         let _current = context.make_current()?;
@@ -203,8 +209,7 @@ impl TensorMap {
     pub fn tiled(context: &Context, tensor: &TiledTensor<'_>) -> Result<Self> {
         check(context, tensor)?;
         // The driver wants a real array of strides even for one axis.
-        let mut strides = [0; MAX_RANK];
-        strides[..tensor.strides.len()].copy_from_slice(tensor.strides);
+        let strides = if tensor.strides.is_empty() { &[0; MAX_RANK] } else { tensor.strides };
         let _current = context.make_current()?;
         // SAFETY: each array has an entry for each axis, and the address is not dereferenced.
         let map: CUtensorMap = unsafe {
@@ -224,5 +229,13 @@ impl TensorMap {
             ))
         }?;
         Ok(Self(map.opaque))
+    }
+
+    /// Moves an encoded map to a tensor of the same layout at another address.
+    pub fn set_address(&mut self, context: &Context, address: CUdeviceptr) -> Result<()> {
+        check_address(address)?;
+        let (_current, address) = (context.make_current()?, ptr::without_provenance_mut(address as usize));
+        // SAFETY: this has the layout of the driver's map, and the address is not dereferenced.
+        unsafe { call!(cuTensorMapReplaceAddress(ptr::from_mut(self).cast(), address)) }
     }
 }

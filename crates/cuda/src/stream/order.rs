@@ -66,6 +66,11 @@ impl Use {
         self.event.clone().map_or_else(|| self.stream.marker_after(self.ticket), Ok)
     }
 
+    #[cold]
+    fn hold_back(&self, stream: &Stream) -> Result<()> {
+        self.event()?.hold_back(stream.raw())
+    }
+
     /// Whether work queued on `stream` now is sure to come after it.
     pub fn precedes(&self, stream: &Stream) -> bool {
         (self.stream == *stream && stream.is_sequential()) || self.is_finished()
@@ -119,6 +124,7 @@ impl History {
         self.readers.iter().find(|read| read.stream == *stream).map_or(self.writer.as_slice(), std::slice::from_ref)
     }
 
+    #[inline]
     fn note(&mut self, write: bool, stream: &Stream, ticket: u64, event: &Option<Arc<Event>>) {
         if write {
             self.readers.clear();
@@ -126,9 +132,12 @@ impl History {
         let known = if write { self.writer.as_mut_slice() } else { &mut self.readers };
         if let Some(last) = known.iter_mut().find(|last| last.stream == *stream) {
             (last.ticket, last.event) = (ticket, event.clone());
-            return;
+        } else {
+            self.add(write, Use { stream: stream.clone(), ticket, event: event.clone() });
         }
-        let work = Use { stream: stream.clone(), ticket, event: event.clone() };
+    }
+
+    fn add(&mut self, write: bool, work: Use) {
         if write {
             self.writer = Some(work);
         } else {
@@ -168,7 +177,11 @@ impl Stream {
         keep_alive: impl IntoIterator<Item = &'a dyn KeepAlive>,
         work: impl FnOnce(CUstream) -> Result<T, E>,
     ) -> Result<T, E> {
-        let accesses = self.in_lock_order(operation, mode, accesses)?;
+        self.check_reach(operation, mode, accesses)?;
+        let mut accesses = SmallVec::<[_; INLINE_ACCESSES]>::from_slice(accesses);
+        // The order of the locks, with one access for each allocation.
+        accesses.sort_unstable_by_key(|access| (Arc::as_ptr(access.memory), !access.write));
+        accesses.dedup_by_key(|access| Arc::as_ptr(access.memory));
         let _current = self.context().make_current()?;
         let mut capture = lock(&self.0.capture);
         if let Some(capture) = &mut *capture {
@@ -185,7 +198,8 @@ impl Stream {
         let mut waited = false;
         for access in &accesses {
             let history = lock(&access.memory.history);
-            waited |= self.wait_for_conflicts(operation, &history, access.write)?;
+            history.permit(operation, access.write)?;
+            waited |= self.wait_for_conflicts(&history, access.write)?;
             histories.push(history);
         }
 
@@ -208,32 +222,24 @@ impl Stream {
         outcome
     }
 
-    /// Sorts accesses by address, with one for each allocation.
-    fn in_lock_order<'a>(
-        &self,
-        operation: &'static str,
-        mode: Mode,
-        accesses: &[Access<'a>],
-    ) -> Result<SmallVec<[Access<'a>; INLINE_ACCESSES]>> {
+    #[inline]
+    fn check_reach(&self, operation: &'static str, mode: Mode, accesses: &[Access]) -> Result<()> {
         for access in accesses {
             let (theirs, ours) = (&access.memory.context, self.context());
             let reachable =
                 theirs == ours || mode == Mode::Peer || (access.memory.peers_see() && ours.has_peer(theirs));
             require!(reachable, operation, "a buffer of {theirs:?} cannot be used on a stream of {ours:?}");
         }
-        let mut sorted = SmallVec::<[_; INLINE_ACCESSES]>::from_slice(accesses);
-        sorted.sort_unstable_by_key(|access| (Arc::as_ptr(access.memory), !access.write));
-        sorted.dedup_by_key(|access| Arc::as_ptr(access.memory));
-        Ok(sorted)
+        Ok(())
     }
 
     /// Gives whether there was anything to wait for.
-    fn wait_for_conflicts(&self, operation: &'static str, history: &History, write: bool) -> Result<bool> {
-        history.permit(operation, write)?;
+    #[inline]
+    fn wait_for_conflicts(&self, history: &History, write: bool) -> Result<bool> {
         let conflicts = if write { history.frontier() } else { history.before_read(self) };
         let mut waited = false;
         for earlier in conflicts.iter().filter(|earlier| !earlier.precedes(self)) {
-            earlier.event()?.hold_back(self.raw())?;
+            earlier.hold_back(self)?;
             waited = true;
         }
         Ok(waited)

@@ -105,6 +105,9 @@ pub fn a_tensor_map_loads_a_box_and_zeros_past_the_edge(context: &Context) -> Ou
         l2_promotion: L2Promotion::default(),
     };
     let map = TensorMap::tiled(context, &description)?;
+    let mut moved = TensorMap::tiled(context, &TiledTensor { address: tile.address() + 16, ..description })?;
+    moved.set_address(context, tensor.address())?;
+    assert_eq!(moved, map);
     let accesses = [tensor.allocation().read(), tile.allocation().write()];
     launch!(stream, kernel, blocks(1, 32), (tile.address(), map, 8u32, 7u32), accesses)?;
     let expected = (7..11).flat_map(|y| (8..16).map(move |x| if x < 12 && y < 10 { 16 * y + x + 1 } else { 0 }));

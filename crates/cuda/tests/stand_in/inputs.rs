@@ -120,8 +120,11 @@ fn a_tensor_map_that_breaks_a_rule_is_told_which() -> Result<()> {
         swizzle: Swizzle::Bytes128,
         l2_promotion: L2Promotion::default(),
     };
-    let map = TensorMap::tiled(stream.context(), &good)?;
+    let mut map = TensorMap::tiled(stream.context(), &good)?;
     assert_eq!(bytemuck::cast_slice::<_, u64>(&[map])[..4], [0x1000, 9, 2, 3]);
+    assert_refused(map.set_address(stream.context(), 0x2008), "0x2008 is not a multiple of 16");
+    map.set_address(stream.context(), 0x2000)?;
+    assert_eq!(map, TensorMap::tiled(stream.context(), &TiledTensor { address: 0x2000, ..good })?);
     for (bad, reason) in [
         (TiledTensor { extents: &[], ..good }, "0 axes"),
         (TiledTensor { extents: &[1; 6], ..good }, "6 axes"),

@@ -93,7 +93,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> GroupedPlan<T, I, O, F> {
             "the A and the output of a grouped GEMM have no batches"
         );
         let run = self.0.launcher.bind((a, b), inputs, out, Some(sizes))?;
-        self.0.launch(stream, self.0.pick(run.lines, run.aligned)?, run, workspace)
+        self.0.launch(stream, self.0.pick(&run.lines, run.aligned)?, &run, workspace)
     }
 
     /// The bytes of workspace that a run of so many groups on these operands can need.

@@ -1,9 +1,10 @@
 //! One run of a GEMM: its checks, what it needs of the workspace, and its launches.
 
-use std::sync::{PoisonError, RwLock};
+use std::array::from_fn;
+use std::sync::OnceLock;
 
 use warploom_runtime::lang::{Element, Factor, In, Order, Out, Program, ReadWrite, Scalar, Val, ir};
-use warploom_runtime::{Arguments, Device, Kernel, Result, Stream, TensorView, TensorViewMut, ensure};
+use warploom_runtime::{Arguments, Device, Error, Kernel, Result, Stream, TensorView, TensorViewMut, ensure};
 
 use super::choice::Situation;
 use super::compose::{Destination, SUMMED_PIECE};
@@ -15,30 +16,37 @@ use super::problem::{MAX_SIZE, Problem};
 use super::totals::{Subtotals, gemm_totals};
 use super::{Config, Extents, Format, Gemm, Input, Matrices, MatricesMut, Weights};
 
-/// The kernels of one signature that a plan has compiled, each under a key.
-struct Cache<K, P>(RwLock<Vec<(K, Kernel<P>)>>);
+/// The kernels of one signature that a plan has compiled, each under a key: a list that only grows, so that a run needs
+/// no lock to borrow one.
+struct Cache<K, P>(OnceLock<Box<(K, Kernel<P>, Self)>>);
 
-impl<K: PartialEq, P> Cache<K, P> {
+impl<K: Copy + PartialEq, P> Cache<K, P> {
     fn get(
         &self,
         device: &Device,
         key: K,
         trace: impl FnOnce() -> Result<Program<P>, warploom_runtime::lang::Error>,
-    ) -> Result<Kernel<P>> {
-        if let Some((_, kernel)) =
-            self.0.read().unwrap_or_else(PoisonError::into_inner).iter().find(|(own, _)| *own == key)
-        {
-            return Ok(kernel.clone());
+    ) -> Result<&Kernel<P>> {
+        let mut list = self;
+        while let Some((own, kernel, rest)) = list.0.get().map(Box::as_ref) {
+            if *own == key {
+                return Ok(kernel);
+            }
+            list = rest;
         }
-        let kernel = device.compile(trace()?)?;
-        self.0.write().unwrap_or_else(PoisonError::into_inner).push((key, kernel.clone()));
-        Ok(kernel)
+        Ok(list.append(key, device.compile(trace()?)?))
+    }
+
+    /// Other threads may be doing the same.
+    fn append(&self, key: K, kernel: Kernel<P>) -> &Kernel<P> {
+        let (own, first, rest) = &**self.0.get_or_init(|| Box::new((key, kernel.clone(), Self::default())));
+        if *own == key { first } else { rest.append(key, kernel) }
     }
 }
 
 impl<K, P> Default for Cache<K, P> {
     fn default() -> Self {
-        Self(RwLock::default())
+        Self(OnceLock::new())
     }
 }
 
@@ -89,11 +97,17 @@ pub(super) struct Run<'a, T: Factor, I: Input<O>, O, F: Format<T>> {
 
 /// The shapes of what a run keeps in the workspace. What it does without is empty.
 #[derive(Default)]
-struct Needs {
+pub(super) struct Needs {
     copies: [[usize; 3]; 2],
     parts: [usize; 4],
     subtotals: [[usize; 3]; 2],
     table: [usize; 2],
+}
+
+impl Needs {
+    fn packs(&self) -> bool {
+        self.copies[0][0] > 0 || self.copies[1][0] > 0
+    }
 }
 
 impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
@@ -120,6 +134,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
     }
 
     /// Operands as they are given, for an output of so many batches and rows.
+    #[inline(always)]
     pub(super) fn lines<'a>(
         &self,
         a: Matrices<'a, T>,
@@ -128,19 +143,21 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
         rows: usize,
     ) -> Result<Lines<'a, T, F::B>> {
         let Problem { n, k, transposed, .. } = self.gemm.problem;
-        for (name, (given, wanted)) in
-            ["A", "B"].into_iter().zip([a.matrix(), b.matrix()].into_iter().zip(self.given_shapes(rows)))
-        {
+        let check = |name: &str, given: [usize; 2], wanted: [usize; 2]| {
             ensure!(
                 given == wanted,
                 "gemm",
                 "{name} has shape {given:?}, and with M = {rows}, N = {n} and K = {k} it must have {wanted:?}"
             );
-        }
+            Ok::<_, Error>(())
+        };
+        let wanted = self.given_shapes(rows);
+        check("A", a.matrix(), wanted[0])?;
+        check("B", b.matrix(), wanted[1])?;
         ensure!(rows <= MAX_SIZE, "gemm", "M is {rows}, and the limit is {MAX_SIZE}");
         ensure!(batches <= MAX_SIZE, "gemm", "there are {batches} batches, and the limit is {MAX_SIZE}");
-        let turns = [0, 1].map(|operand| transposed[operand] != (self.orders[operand] == Order::ColumnMajor));
-        let (a, b) = (a.for_batches("A", batches)?.t_if(turns[0]), b.for_batches("B", batches)?.t_if(turns[1]));
+        let turns = |operand: usize| transposed[operand] != (self.orders[operand] == Order::ColumnMajor);
+        let (a, b) = (a.for_batches("A", batches)?.t_if(turns(0)), b.for_batches("B", batches)?.t_if(turns(1)));
         Ok(Lines { a, b, copies: [copy_shape(a), copy_shape(b)], batches, rows })
     }
 
@@ -151,6 +168,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
     }
 
     /// Checks a run's arguments. A grouped one has the sizes of its groups.
+    #[inline(always)]
     pub(super) fn bind<'a>(
         &self,
         operands: (Matrices<'a, T>, impl Weights<'a, T, F>),
@@ -172,6 +190,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
     }
 
     /// The first half of [`Self::bind`].
+    #[inline(always)]
     pub(super) fn bind_operands<'a>(
         &self,
         (a, b): (Matrices<'a, T>, impl Weights<'a, T, F>),
@@ -183,6 +202,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
     }
 
     /// The second half, for an output of the right rows and columns.
+    #[inline(always)]
     pub(super) fn bind_results<'a>(
         &self,
         lines: Lines<'a, T, F::B>,
@@ -192,94 +212,88 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
         sizes: Option<TensorView<'a, u32>>,
     ) -> Result<Run<'a, T, I, O, F>> {
         let out = out.0.for_batches("the output", lines.batches)?;
-        let extents = Extents { shape: out.shape.map(|extent| extent as u64), is_grouped: sizes.is_some() };
+        let extents = Extents { shape: from_fn(|axis| out.shape[axis] as u64), is_grouped: sizes.is_some() };
         let aligned = I::check(&mut inputs.tensors(), extents)? && out.has_aligned_rows();
         Ok(Run { lines, scales, inputs, out, sizes, aligned })
     }
 
-    pub(super) fn situation(&self, Lines { a, b, copies, batches, rows }: Lines<T, F::B>, aligned: bool) -> Situation {
-        let Problem { n, k, .. } = self.gemm.problem;
+    pub(super) fn situation(&self, lines: &Lines<T, F::B>, aligned: bool) -> Situation {
+        let (&Lines { ref a, ref b, ref copies, batches, rows }, Problem { n, k, .. }) = (lines, self.gemm.problem);
         let bytes = [k * size_of::<T>(), (n * size_of::<F::B>()).saturating_mul(self.depth)];
         let is_contiguous = |shape: [usize; 3], strides: [usize; 3]| shape[2] <= 1 || strides[2] == 1;
         Situation {
             batches,
             rows,
             aligned,
-            unaligned_bytes: [0, 1].map(|operand| copies[operand].map_or(0, |_| bytes[operand].max(1))),
+            unaligned_bytes: from_fn(|operand| copies[operand].map_or(0, |_| bytes[operand].max(1))),
             may_be_direct: is_contiguous(a.shape, a.strides) && is_contiguous(b.shape, b.strides),
         }
     }
 
-    fn needs(&self, lines: Lines<T, F::B>, config: Config) -> Needs {
-        let (Lines { batches, rows, .. }, columns, is_split) = (lines, self.gemm.columns(), config.splits > 1);
+    pub(super) fn needs(&self, lines: &Lines<T, F::B>, config: Config) -> Needs {
+        let (&Lines { batches, rows, .. }, columns, is_split) = (lines, self.gemm.columns(), config.splits > 1);
         // A direct kernel needs contiguous lines too.
         let is_direct = config.direct && self.situation(lines, true).may_be_direct;
         let parts = [batches, config.splits as usize, rows, self.gemm.problem.n.next_multiple_of(4)];
-        let piece =
-            if is_split { SUMMED_PIECE } else { Destination::piece_shape(&self.gemm.fusion, config.accumulator()[1]) };
-        let subtotals = |axis: usize| {
-            let (lines, length) = ([rows, columns][axis], [rows, columns][1 - axis]);
+        let subtotals = from_fn(|axis| {
             if I::TOTALS[axis] == 0 {
-                [0; 3]
-            } else {
-                [batches * I::TOTALS[axis] as usize, length.div_ceil(piece[1 - axis] as usize), lines]
+                return [0; 3];
             }
-        };
-        let subtotals = [0, 1].map(subtotals);
+            let piece = if is_split {
+                SUMMED_PIECE
+            } else {
+                Destination::piece_shape(&self.gemm.fusion, config.accumulator()[1])
+            };
+            let (lines, length) = ([rows, columns][axis], [rows, columns][1 - axis]);
+            [batches * I::TOTALS[axis] as usize, length.div_ceil(piece[1 - axis] as usize), lines]
+        });
         if [batches, rows, columns].contains(&0) {
             return Needs { subtotals, ..Needs::default() };
         }
         Needs {
-            copies: lines.copies.map(|shape| shape.filter(|_| !is_direct).unwrap_or([0; 3])),
+            copies: from_fn(|operand| lines.copies[operand].filter(|_| !is_direct).unwrap_or([0; 3])),
             parts: if is_split { parts } else { [0; 4] },
             subtotals,
             table: if self.gemm.problem.is_grouped { table_shape(rows, batches, config) } else { [0; 2] },
         }
     }
 
-    /// The bytes of workspace that a run needs.
-    pub(super) fn workspace_len(&self, lines: Lines<T, F::B>, config: Config) -> usize {
-        let Needs { copies: [a, b], parts, subtotals: [rows, columns], table } = self.needs(lines, config);
-        let operands = [Scratch::bytes::<T>(&a), Scratch::bytes::<F::B>(&b), Scratch::bytes::<T::Sum>(&parts)];
-        [&rows[..], &columns, &table]
-            .map(Scratch::bytes::<u32>)
-            .into_iter()
-            .chain(operands)
-            .fold(0, usize::saturating_add)
+    /// The bytes of workspace that they take.
+    pub(super) fn workspace_len(&self, needs: &Needs) -> usize {
+        let Needs { copies: [a, b], parts, subtotals: [rows, columns], table } = needs;
+        let operands = [Scratch::bytes::<T>(a), Scratch::bytes::<F::B>(b), Scratch::bytes::<T::Sum>(parts)];
+        let words = [Scratch::bytes::<u32>(rows), Scratch::bytes::<u32>(columns), Scratch::bytes::<u32>(table)];
+        [operands, words].as_flattened().iter().copied().fold(0, usize::saturating_add)
     }
 
     /// The operands, or where a shape is not empty their copies of that shape.
     fn packed<'a>(
         &self,
         stream: &Stream,
-        lines: Lines<'a, T, F::B>,
+        &Lines { a, b, batches, .. }: &Lines<'a, T, F::B>,
         shapes: [[usize; 3]; 2],
         scratch: &mut Scratch<'a>,
-    ) -> Result<Lines<'a, T, F::B>> {
-        let (Lines { a, b, batches, .. }, is_copied) = (lines, shapes.map(|shape| shape[0] > 0));
-        if is_copied == [false; 2] {
-            return Ok(lines);
-        }
+    ) -> Result<(Matrices<'a, T>, Matrices<'a, F::B>)> {
         let (of_a, of_b) = (scratch.take(shapes[0])?, scratch.take(shapes[1])?);
         self.pack()?.launch(stream, (a.distinct(), of_a), (b.distinct(), of_b))?;
-        Ok(Lines {
-            a: if is_copied[0] { of_a.read_only().for_batches("the copy", batches)? } else { a },
-            b: if is_copied[1] { of_b.read_only().for_batches("the copy", batches)? } else { b },
-            ..lines
-        })
+        Ok((
+            if shapes[0][0] > 0 { of_a.read_only().for_batches("the copy", batches)? } else { a },
+            if shapes[1][0] > 0 { of_b.read_only().for_batches("the copy", batches)? } else { b },
+        ))
     }
 
     pub(super) fn launch(
         &self,
         stream: &Stream,
-        run: Run<T, I, O, F>,
+        run: &Run<T, I, O, F>,
         config: Config,
+        needs: &Needs,
         workspace: Option<TensorViewMut<u8>>,
     ) -> Result<()> {
-        let (Run { lines, scales, inputs, out, sizes, aligned }, scratch) = (run, &mut Scratch::new(workspace));
-        let (device, target, needs) = (&self.device, self.device.target(), self.needs(lines, config));
+        let (&Run { ref lines, ref scales, ref inputs, out, sizes, aligned }, scratch) =
+            (run, &mut Scratch::new(workspace));
+        let (device, target) = (&self.device, self.device.target());
         let subtotals = (scratch.take(needs.subtotals[0])?, scratch.take(needs.subtotals[1])?);
-        let totals = (I::TOTALS != [0; 2] && lines.batches > 0).then(|| inputs.clone());
 
         if !out.shape.contains(&0) {
             let table = scratch.take(needs.table)?;
@@ -287,10 +301,11 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
                 let kernel = self.groups.get(device, (), || gemm_groups::trace(target))?;
                 kernel.launch(stream, sizes, lines.rows as u32, config.cluster_rows(), table)?;
             }
-            let Lines { a, b, .. } = self.packed(stream, lines, needs.copies, scratch)?;
-            let turns = self.orders.map(|order| order == Order::ColumnMajor);
+            let (a, b) =
+                if needs.packs() { self.packed(stream, lines, needs.copies, scratch)? } else { (lines.a, lines.b) };
+            let turns = |operand: usize| self.orders[operand] == Order::ColumnMajor;
             let (operands, results) =
-                ((a.t_if(turns[0]), b.t_if(turns[1]), scales, self.gemm.problem.k as u32), (inputs, out, subtotals));
+                ((a.t_if(turns(0)), b.t_if(turns(1)), scales, self.gemm.problem.k as u32), (inputs, out, subtotals));
             if config.splits == 1 {
                 self.whole(config, aligned)?.launch(stream, operands, results, table.read_only())?;
             } else {
@@ -299,31 +314,34 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
                 self.sum_parts(aligned)?.launch(stream, sums.read_only(), results)?;
             }
         }
-        totals.map_or(Ok(()), |inputs| self.totals()?.launch(stream, inputs, subtotals, lines.batches as u32))
+        if I::TOTALS != [0; 2] && lines.batches > 0 {
+            self.totals()?.launch(stream, inputs, subtotals, lines.batches as u32)?;
+        }
+        Ok(())
     }
 
-    fn pack(&self) -> Result<Kernel<Pack<T, F::B>>> {
+    fn pack(&self) -> Result<&Kernel<Pack<T, F::B>>> {
         self.pack.get(&self.device, (), || gemm_pack::trace(self.device.target()))
     }
 
-    fn whole(&self, config: Config, aligned: bool) -> Result<Kernel<Whole<T, I, O, F>>> {
+    fn whole(&self, config: Config, aligned: bool) -> Result<&Kernel<Whole<T, I, O, F>>> {
         self.whole
             .get(&self.device, (config, aligned), || gemm::trace(self.device.target(), &self.gemm, config, aligned))
     }
 
-    fn parts(&self, config: Config) -> Result<Kernel<Parts<T, F>>> {
+    fn parts(&self, config: Config) -> Result<&Kernel<Parts<T, F>>> {
         let config = Config { splits: 1, ..config };
         self.parts.get(&self.device, config, || {
             gemm_parts::trace(self.device.target(), &self.gemm.format, self.orders, config)
         })
     }
 
-    fn sum_parts(&self, aligned: bool) -> Result<Kernel<SumParts<T::Sum, I, O>>> {
+    fn sum_parts(&self, aligned: bool) -> Result<&Kernel<SumParts<T::Sum, I, O>>> {
         self.sum_parts
             .get(&self.device, aligned, || gemm_sum_parts::trace(self.device.target(), &self.gemm.fusion, aligned))
     }
 
-    fn totals(&self) -> Result<Kernel<Totals<I::Parameter>>> {
+    fn totals(&self) -> Result<&Kernel<Totals<I::Parameter>>> {
         self.totals.get(&self.device, (), || gemm_totals::trace::<I, O>(self.device.target()))
     }
 
@@ -333,10 +351,10 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
         &self,
         config: Config,
         aligned: bool,
-        lines: Option<Lines<T, F::B>>,
+        lines: Option<&Lines<T, F::B>>,
     ) -> Result<Vec<ir::Kernel>> {
         let (device, target) = (&self.device, self.device.target());
-        let packs = lines.is_none_or(|lines| self.needs(lines, config).copies != [[0; 3]; 2]);
+        let packs = lines.is_none_or(|lines| self.needs(lines, config).packs());
         let kernels = [
             self.gemm.problem.is_grouped.then(|| self.groups.get(device, (), || gemm_groups::trace(target)).map(ir_of)),
             packs.then(|| self.pack().map(ir_of)),
@@ -349,6 +367,6 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
     }
 }
 
-fn ir_of<P>(kernel: Kernel<P>) -> ir::Kernel {
+fn ir_of<P>(kernel: &Kernel<P>) -> ir::Kernel {
     kernel.compiled().ir().clone()
 }

@@ -1,5 +1,6 @@
 //! The tensors that a GEMM takes: a matrix, or a batch of them.
 
+use std::array::from_fn;
 use std::marker::PhantomData;
 
 use warploom_runtime::lang::{Access, Element, MAX_EXTENT, ReadOnly, ReadWrite, View};
@@ -33,7 +34,13 @@ pub(crate) struct Scratch<'a> {
 /// Each tensor in a workspace starts so many bytes after the one before, or a multiple.
 const SCRATCH_UNIT: usize = 128;
 
+#[inline]
+fn widened<const R: usize>(numbers: [usize; R]) -> [u64; R] {
+    from_fn(|axis| numbers[axis] as u64)
+}
+
 impl<'a> Scratch<'a> {
+    #[inline]
     pub(crate) fn new(workspace: Option<TensorViewMut<'a, u8>>) -> Self {
         let view = workspace.as_ref().map(TensorViewMut::view).filter(TensorView::is_dense);
         let (address, len) = view.map_or((0, 0), |view| (view.address(), view.len()));
@@ -47,6 +54,7 @@ impl<'a> Scratch<'a> {
     }
 
     /// The next dense tensor.
+    #[inline]
     pub(crate) fn take<T: Element, const R: usize>(
         &mut self,
         shape: [usize; R],
@@ -58,9 +66,8 @@ impl<'a> Scratch<'a> {
             "the workspace must be dense, and start on 16 bytes"
         );
         (self.address, self.len) = (address + bytes as u64, self.len - bytes);
-        let strides = std::array::from_fn(|axis| {
-            shape[axis + 1..].iter().fold(1usize, |stride, &extent| stride.saturating_mul(extent))
-        });
+        let strides =
+            from_fn(|axis| shape[axis + 1..].iter().fold(1usize, |stride, &extent| stride.saturating_mul(extent)));
         Ok(Strided { memory: self.memory.filter(|_| bytes > 0), address, shape, strides, marker: PhantomData })
     }
 }
@@ -73,7 +80,7 @@ impl<'a, T: Element, const R: usize, A: Access> Strided<'a, T, R, A> {
 
     /// Whether its rows are contiguous, and start and end on 16 bytes.
     pub(super) fn has_aligned_rows(&self) -> bool {
-        let [shape, strides] = [self.shape, self.strides].map(|numbers| numbers.map(|number| number as u64));
+        let [shape, strides] = [widened(self.shape), widened(self.strides)];
         TensorInfo { address: self.address, element_bytes: size_of::<T>(), shape: &shape, strides: &strides }
             .has_aligned_rows(16)
     }
@@ -119,6 +126,7 @@ impl<'a, T: Element, A: Access> Strided<'a, T, 3, A> {
     }
 
     /// So many batches, which one matrix serves all of.
+    #[inline]
     pub(super) fn for_batches(mut self, name: &str, batches: usize) -> Result<Self> {
         let own = std::mem::replace(&mut self.shape[0], batches);
         ensure!(own == batches || own == 1, "gemm", "{name} has {own} batches, and must have {batches} or one");
@@ -163,10 +171,9 @@ impl<'a, T: Element, const R: usize> From<&'a mut Tensor<T, R>> for MatricesMut<
 // SAFETY: these are the scalars that a view declares. Its elements lie in the memory that is held with its access, and an
 // extent past the limit leaves the kernel with fewer of them.
 unsafe impl<'a, 'b: 'a, T: Element, const R: usize, A: Access> Argument<'a, View<T, R, A>> for Strided<'b, T, R, A> {
+    #[inline]
     fn bind(self, binder: &mut Binder<'a>) {
-        binder.scalar(self.address);
-        self.shape.into_iter().for_each(|extent| _ = binder.scalar(extent.min(MAX_EXTENT as usize) as u32));
-        self.strides.into_iter().for_each(|stride| _ = binder.scalar(stride as u64));
+        binder.layout(self.address, from_fn(|axis| self.shape[axis].min(MAX_EXTENT as usize)), self.strides);
         self.memory.into_iter().for_each(|memory| _ = binder.hold(memory));
     }
 }

@@ -39,7 +39,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
     }
 
     pub(super) fn dense(&self, batches: usize, m: usize) -> Result<Situation> {
-        Ok(self.launcher.situation(self.launcher.dense_lines(batches, m)?, self.may_be_aligned()))
+        Ok(self.launcher.situation(&self.launcher.dense_lines(batches, m)?, self.may_be_aligned()))
     }
 
     /// The situations that its menus are made for.
@@ -48,7 +48,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
         move |m| self.dense(batches, m).expect("the menu's sizes are within the limits")
     }
 
-    pub(super) fn pick(&self, lines: Lines<T, F::B>, aligned: bool) -> Result<Config> {
+    pub(super) fn pick(&self, lines: &Lines<T, F::B>, aligned: bool) -> Result<Config> {
         let compile = |config| self.launcher.compile(config, aligned, Some(lines)).map(drop);
         self.choices.pick(self.launcher.situation(lines, aligned), &self.usual(), &compile)
     }
@@ -59,7 +59,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
 
     /// The configuration that it uses for dense tensors of so many batches, and `m` rows.
     pub fn config(&self, batches: usize, m: usize) -> Result<Config> {
-        self.pick(self.launcher.dense_lines(batches, m)?, self.may_be_aligned())
+        self.pick(&self.launcher.dense_lines(batches, m)?, self.may_be_aligned())
     }
 
     /// All the configurations that it chooses among for dense tensors. One that splits K does so as far as a run allows.
@@ -73,7 +73,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
         if [batches, m, self.launcher.gemm.problem.n].contains(&0) {
             return Ok(Vec::new());
         }
-        self.launcher.compile(config, self.may_be_aligned(), Some(lines))
+        self.launcher.compile(config, self.may_be_aligned(), Some(&lines))
     }
 
     /// Compiles every kernel that a run can need, and reserves the workspace for dense matrices of up to `max_rows` rows.
@@ -91,7 +91,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
         for m in tops.chain([max_rows]).map(|top| top.min(max_rows)).flat_map(|top| [top, top.saturating_sub(1)]) {
             let lines = self.launcher.dense_lines(batches, m)?;
             for aligned in [false, self.may_be_aligned()] {
-                len = len.max(self.launcher.workspace_len(lines, self.pick(lines, aligned)?));
+                len = len.max(self.len_for(&lines, aligned)?);
             }
         }
         let variants = |aligned| self.all(aligned).into_iter().map(move |config| (config, aligned));
@@ -119,9 +119,11 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
     ) -> Result<usize> {
         let a = a.into();
         let lines = self.launcher.lines(a, b.matrices(), batches, self.launcher.rows(a))?;
-        let len =
-            |aligned| Ok::<_, warploom_runtime::Error>(self.launcher.workspace_len(lines, self.pick(lines, aligned)?));
-        Ok(len(false)?.max(len(self.may_be_aligned())?))
+        Ok(self.len_for(&lines, false)?.max(self.len_for(&lines, self.may_be_aligned())?))
+    }
+
+    fn len_for(&self, lines: &Lines<T, F::B>, aligned: bool) -> Result<usize> {
+        Ok(self.launcher.workspace_len(&self.launcher.needs(lines, self.pick(lines, aligned)?)))
     }
 
     /// Puts `out = epilogue(a · b, inputs)` on a stream. `inputs` is `()`, the epilogue's one input, or a tuple of them.
@@ -135,7 +137,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
         out: impl Into<MatricesMut<'a, O>>,
     ) -> Result<()> {
         let run = self.launcher.bind((a.into(), b), Arguments::new(inputs), out.into(), None)?;
-        self.launch(stream, self.pick(run.lines, run.aligned)?, run, None)
+        self.launch(stream, self.pick(&run.lines, run.aligned)?, &run, None)
     }
 
     /// [`Self::run`] with the caller's workspace: dense, aligned to 16 bytes, and [long enough](Self::workspace_len).
@@ -149,7 +151,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
         out: impl Into<MatricesMut<'a, O>>,
     ) -> Result<()> {
         let run = self.launcher.bind((a.into(), b), Arguments::new(inputs), out.into(), None)?;
-        self.launch(stream, self.pick(run.lines, run.aligned)?, run, Some(workspace.into()))
+        self.launch(stream, self.pick(&run.lines, run.aligned)?, &run, Some(workspace.into()))
     }
 
     /// A run in the caller's workspace, or else in the plan's own.
@@ -157,13 +159,14 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
         &self,
         stream: &Stream,
         config: Config,
-        run: Run<T, I, O, F>,
+        run: &Run<T, I, O, F>,
         workspace: Option<TensorViewMut<u8>>,
     ) -> Result<()> {
-        match self.launcher.workspace_len(run.lines, config) {
-            0 => self.launcher.launch(stream, run, config, None),
+        let needs = &self.launcher.needs(&run.lines, config);
+        match self.launcher.workspace_len(needs) {
+            0 => self.launcher.launch(stream, run, config, needs, None),
             len => self.workspace.lend_unless(workspace, "gemm", stream, len, |workspace| {
-                self.launcher.launch(stream, run, config, Some(workspace))
+                self.launcher.launch(stream, run, config, needs, Some(workspace))
             }),
         }
     }

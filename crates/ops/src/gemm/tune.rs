@@ -48,7 +48,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
         let (lines, scales) = launcher.bind_operands(operands, sizes.map_or(batches, |sizes| sizes.len()), rows)?;
         let product = Product { stream, lines, scales, sizes };
         let mut out = stream.alloc([batches, rows, gemm.columns()])?;
-        let situation = launcher.situation(lines, product.bind(self, &inputs, &mut out)?.aligned);
+        let situation = launcher.situation(&lines, product.bind(self, &inputs, &mut out)?.aligned);
         let candidates = self.choices.candidates(situation, &self.usual())?;
         candidates.par_iter().try_for_each(|&config| launcher.compile(config, situation.aligned, None).map(drop))?;
 
@@ -105,6 +105,6 @@ impl<'a, T: Factor, F: Format<T>> Product<'a, '_, T, F> {
         out: &mut Tensor<O, 3>,
     ) -> Result<()> {
         let run = self.bind(plan, inputs, out)?;
-        plan.launch(self.stream, config.map_or_else(|| plan.pick(run.lines, run.aligned), Ok)?, run, None)
+        plan.launch(self.stream, config.map_or_else(|| plan.pick(&run.lines, run.aligned), Ok)?, &run, None)
     }
 }

@@ -1,32 +1,54 @@
 //! Modules and launches. A module is 16 bytes of memory, which are also its one global. A library is its module.
 
 use std::ffi::{CStr, c_char};
+use std::slice;
 
 use warploom_sys::driver::{CUlaunchConfig, CUresult, CUtensorMap};
 
 use super::current;
-use crate::model::Work;
+use crate::Launch;
+use crate::model::{Model, Outcome, Work};
+
+/// How the names of Warploom's own kernels start. Their parameters are recorded, and they touch nothing.
+const TRACED: &str = "warploom_";
+
+fn load(model: &mut Model, ptx: &str) -> Outcome<u64> {
+    let size = |line: &str| {
+        if line.contains("[128]") {
+            128
+        } else if line.contains(".b64") {
+            8
+        } else {
+            4
+        }
+    };
+    let module = model.allocate(16)?;
+    model.parameter_sizes.insert(module, ptx.lines().filter(|line| line.starts_with("\t.param")).map(size).collect());
+    Ok(module)
+}
 
 driver! {
     model;
 
     fn cuModuleLoadDataEx(module: &mut u64, ptx: *const c_char, count: u32, options: usize, values: &[*mut u8; 2]) {
         // SAFETY: the image is a C string.
-        if !unsafe { CStr::from_ptr(ptx) }.to_bytes().starts_with(b".version") {
+        let text = &unsafe { CStr::from_ptr(ptx) }.to_string_lossy();
+        if !text.starts_with(".version") {
             let log = b"line 1; fatal: Missing .version directive\0";
             // SAFETY: the first option is the error log, which is longer than this.
             unsafe { values[0].copy_from(log.as_ptr(), log.len()) };
             return Err(CUresult::CUDA_ERROR_INVALID_PTX);
         }
-        *module = model.allocate(16)?
+        *module = load(model, text)?
     }
     fn cuLibraryLoadData(library: &mut u64, ptx: *const c_char, jit_options: usize, jit_values: usize, jit_count: u32,
         options: usize, values: usize, count: u32) {
         // SAFETY: the code is a C string.
-        if !unsafe { CStr::from_ptr(ptx) }.to_bytes().starts_with(b".version") {
+        let text = &unsafe { CStr::from_ptr(ptx) }.to_string_lossy();
+        if !text.starts_with(".version") {
             return Err(CUresult::CUDA_ERROR_INVALID_PTX);
         }
-        *library = model.allocate(16)?
+        *library = load(model, text)?
     }
     fn cuLibraryGetModule(module: &mut u64, library: u64) { *module = library }
     fn cuLibraryUnload(library: u64) { model.free_now(library)? }
@@ -34,7 +56,7 @@ driver! {
     fn cuModuleGetFunction(function: &mut usize, module: u64, name: *const c_char) {
         // SAFETY: the name is a C string.
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
-        if !name.chars().all(|letter| "rwts".contains(letter)) {
+        if !name.starts_with(TRACED) && !name.chars().all(|letter| "rwts".contains(letter)) {
             return Err(CUresult::CUDA_ERROR_NOT_FOUND);
         }
         model.functions.push((module, name.into_owned()));
@@ -51,10 +73,23 @@ driver! {
     }
     fn cuFuncGetAttribute(value: &mut i32, which: u32, function: usize) { *value = 0 }
     fn cuFuncSetAttribute(function: usize, which: u32, value: i32) {}
+    fn cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks: &mut i32, function: usize, threads: i32, shared: usize) {
+        *blocks = 1
+    }
     fn cuLaunchKernelEx(config: &CUlaunchConfig, function: usize, parameters: *const *const u64, extra: usize) {
         let (module, name) = &model.functions[function - 1];
         let mut touches = vec![(*module, 1, false)];
-        for (index, letter) in name.char_indices() {
+        let is_traced = name.starts_with(TRACED);
+        if is_traced {
+            // SAFETY: the launch has the parameters that the PTX declares.
+            let bytes = |(index, &size)| unsafe { slice::from_raw_parts((*parameters.add(index)).cast(), size) };
+            let words = |bytes: &[u8]| {
+                bytes.chunks(8).map(|word| word.iter().rfold(0, |high, &low| high << 8 | u64::from(low))).collect()
+            };
+            let parameters = model.parameter_sizes[module].iter().enumerate().map(bytes).map(words).collect();
+            model.launches.push(Launch { grid: [config.gridDimX, config.gridDimY, config.gridDimZ], parameters });
+        }
+        for (index, letter) in name.char_indices().filter(|_| !is_traced) {
             // SAFETY: the kernel has one address or object among its parameters for each letter of its name.
             let address = unsafe { **parameters.add(index) };
             touches.push((address, 1, letter == 'w'));
@@ -62,8 +97,13 @@ driver! {
         }
         model.queue(config.hStream.addr(), current(), Work { touches, effect: None })?
     }
-    fn cuTensorMapEncodeTiled(map: &mut CUtensorMap, element: u32, rank: u32, address: u64, extents: usize,
-        strides: usize, box_extents: usize, steps: usize, interleave: u32, swizzle: u32, promotion: u32, fill: u32) {
-        map.opaque[..4].copy_from_slice(&[address, element.into(), rank.into(), swizzle.into()])
+    fn cuTensorMapEncodeTiled(map: &mut CUtensorMap, element: u32, rank: u32, address: u64, extents: *const u64,
+        strides: *const u64, box_extents: usize, steps: usize, interleave: u32, swizzle: u32, promotion: u32, fill: u32) {
+        let axes = rank as usize;
+        // SAFETY: there is an extent for each axis, and a stride for each but the first.
+        let layout = unsafe { [slice::from_raw_parts(extents, axes), slice::from_raw_parts(strides, axes - 1)] };
+        let words = [&[address, element.into(), rank.into(), swizzle.into()], layout[0], layout[1]].concat();
+        map.opaque[..words.len()].copy_from_slice(&words)
     }
+    fn cuTensorMapReplaceAddress(map: &mut CUtensorMap, address: u64) { map.opaque[0] = address }
 }

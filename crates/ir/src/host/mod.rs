@@ -1,0 +1,140 @@
+//! The host's part of a kernel that is launched often, as a flat program.
+//!
+//! A kernel has hundreds of uniforms, and from one launch to the next most keep their values. So the registers are kept,
+//! and a run takes only the steps that depend on something that has changed.
+
+mod compile;
+mod step;
+
+use std::mem;
+use std::ops::Index;
+
+use crate::{Error, Expr, Kernel, TensorMap, Type, Uniform};
+use step::Step;
+
+/// Computes what a GPU's launch needs of [`Kernel::prepare`], many times faster.
+#[derive(Debug)]
+pub struct HostProgram {
+    resident_blocks: u32,
+    /// The bits that each argument may have set.
+    masks: Vec<u64>,
+    /// The registers hold the arguments, the constants, and from here on the result of each step in turn.
+    first_result: usize,
+    stages: Vec<Stage>,
+    /// The expressions that have no step of their own.
+    others: Vec<(Expr, Type)>,
+    /// As they are when every argument is zero.
+    initial: Registers,
+    /// The register of each uniform that it computes.
+    places: Vec<Option<Register>>,
+    /// Each is met if any of its registers is true.
+    requirements: Vec<Box<[Register]>>,
+    grid: [Register; 3],
+    tensor_maps: Vec<TensorMap<Register>>,
+}
+
+/// The place of a value among a program's [`Registers`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Register(u32);
+
+impl Register {
+    /// How many come before it.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// The bits of a program's values, extended with zeros, for the arguments of its last run.
+#[derive(Clone, Debug)]
+pub struct Registers(Box<[u64]>);
+
+impl Registers {
+    /// All of them, in order.
+    #[inline]
+    pub fn as_slice(&self) -> &[u64] {
+        &self.0
+    }
+}
+
+impl Index<Register> for Registers {
+    type Output = u64;
+
+    #[inline]
+    fn index(&self, register: Register) -> &u64 {
+        &self.0[register.index()]
+    }
+}
+
+/// A set of the values whose changes a run watches for: the arguments, and then quotients such as a count of tiles, which
+/// often stay as they are when an extent does not.
+type Sources = u64;
+
+/// Past 64, arguments share their bits.
+fn source(index: usize) -> Sources {
+    1 << (index % 64)
+}
+
+/// The steps that depend on the same sources.
+#[derive(Debug)]
+struct Stage {
+    inputs: Sources,
+    steps: Box<[Step]>,
+}
+
+impl HostProgram {
+    /// Registers to [run](Self::run) it in.
+    pub fn registers(&self) -> Registers {
+        self.initial.clone()
+    }
+
+    /// Where a run leaves one of the kernel's [parameters](Kernel::parameters).
+    ///
+    /// # Panics
+    /// It may, for any other uniform.
+    pub fn parameter(&self, uniform: Uniform) -> Register {
+        self.places[uniform.index()].expect("every parameter has a register")
+    }
+
+    /// Where a run leaves the numbers of the kernel's tensor maps.
+    pub fn tensor_maps(&self) -> &[TensorMap<Register>] {
+        &self.tensor_maps
+    }
+
+    /// Brings its registers up to date with the bits of its kernel's arguments, and gives the grid. It refuses what
+    /// [`Kernel::prepare`] does.
+    pub fn run(&self, kernel: &Kernel, registers: &mut Registers, arguments: &[u64]) -> Result<[u32; 3], Error> {
+        let mut changed = 0;
+        for (index, ((held, &argument), mask)) in registers.0.iter_mut().zip(arguments).zip(&self.masks).enumerate() {
+            if *held != argument {
+                *held = argument & mask;
+                changed |= source(index);
+            }
+        }
+        self.update(registers, changed);
+        let is_met = |terms: &[Register]| terms.iter().any(|&term| registers[term] != 0);
+        if arguments.len() != self.masks.len() || !self.requirements.iter().all(|terms| is_met(terms)) {
+            // This words the refusal.
+            kernel.prepare(arguments, self.resident_blocks)?;
+        }
+        let [x, y, z] = self.grid;
+        kernel.checked_grid([registers[x] as u32, registers[y] as u32, registers[z] as u32], self.resident_blocks)
+    }
+
+    fn update(&self, Registers(registers): &mut Registers, mut changed: Sources) {
+        // A step that named its result's place would be twice as slow, on processors that hold each load back until they
+        // know where the stores before it go.
+        let (registers, mut first) = (&mut **registers, self.first_result);
+        for Stage { inputs, steps } in &self.stages {
+            if inputs & changed != 0 {
+                for (result, step) in (first..).zip(steps) {
+                    let bits = step.take(registers, &self.others);
+                    if mem::replace(&mut registers[result], bits) != bits {
+                        changed |= step.source;
+                    }
+                }
+            }
+            first += steps.len();
+        }
+    }
+}
