@@ -116,9 +116,10 @@ impl Loaded {
             ptr::from_ref(&record_address).cast(),
             ptr::from_ref(&self.first_fault_code).cast(),
         ];
-        let pointer = |&(source, offset): &(Source, usize)| sources[source as usize].wrapping_byte_add(offset);
-        let mut parameters = SmallVec::<[_; 64]>::new();
-        parameters.extend(self.parameters.iter().map(pointer));
+        let mut parameters = SmallVec::<[_; 64]>::from_elem(ptr::null(), self.parameters.len());
+        for (pointer, &(source, offset)) in parameters.iter_mut().zip(&self.parameters) {
+            *pointer = sources[source as usize].wrapping_byte_add(offset);
+        }
         let mut accesses = SmallVec::<[cuda::Access; 16]>::new();
         for held in &arguments.held {
             accesses.push(held.on_gpu()?);

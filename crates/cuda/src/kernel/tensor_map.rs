@@ -172,6 +172,10 @@ fn check(context: &Context, tensor: &TiledTensor<'_>) -> Result<()> {
 }
 
 impl TensorMap {
+    fn as_raw(&mut self) -> *mut CUtensorMap {
+        ptr::from_mut(self).cast()
+    }
+
     /// Encodes a map for im2col copies from a tensor of channels, one to three spatial axes, and images. The first two
     /// sides of the box are its channels and its pixels, and the others are 1.
     pub fn im2col(context: &Context, tensor: &TiledTensor<'_>, walk: &PixelWalk<'_>) -> Result<Self> {
@@ -181,11 +185,11 @@ impl TensorMap {
         require!(agree, OPERATION, "{walk:?} does not suit a tensor of {rank} axes");
         let mut all_steps = [1; MAX_RANK];
         all_steps[1..rank - 1].copy_from_slice(steps);
-        let _current = context.make_current()?;
+        let (_current, mut map) = (context.make_current()?, Self::zeroed());
         // SAFETY: each array has an entry for each axis that it describes, and the address is not dereferenced.
-        let map: CUtensorMap = unsafe {
-            get!(cuTensorMapEncodeIm2col(
-                _,
+        unsafe {
+            call!(cuTensorMapEncodeIm2col(
+                map.as_raw(),
                 tensor.element.raw().0,
                 rank as u32,
                 ptr::without_provenance_mut(tensor.address as usize),
@@ -202,19 +206,20 @@ impl TensorMap {
                 CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             ))
         }?;
-        Ok(Self(map.opaque))
+        Ok(map)
     }
 
     /// Encodes a map for tiled copies. It only computes, so it is legal in a capture. Needs sm_90 or later.
+    #[inline]
     pub fn tiled(context: &Context, tensor: &TiledTensor<'_>) -> Result<Self> {
         check(context, tensor)?;
         // The driver wants a real array of strides even for one axis.
         let strides = if tensor.strides.is_empty() { &[0; MAX_RANK] } else { tensor.strides };
-        let _current = context.make_current()?;
+        let (_current, mut map) = (context.make_current()?, Self::zeroed());
         // SAFETY: each array has an entry for each axis, and the address is not dereferenced.
-        let map: CUtensorMap = unsafe {
-            get!(cuTensorMapEncodeTiled(
-                _,
+        unsafe {
+            call!(cuTensorMapEncodeTiled(
+                map.as_raw(),
                 tensor.element.raw().0,
                 tensor.extents.len() as u32,
                 ptr::without_provenance_mut(tensor.address as usize),
@@ -228,14 +233,14 @@ impl TensorMap {
                 CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             ))
         }?;
-        Ok(Self(map.opaque))
+        Ok(map)
     }
 
     /// Moves an encoded map to a tensor of the same layout at another address.
     pub fn set_address(&mut self, context: &Context, address: CUdeviceptr) -> Result<()> {
         check_address(address)?;
         let (_current, address) = (context.make_current()?, ptr::without_provenance_mut(address as usize));
-        // SAFETY: this has the layout of the driver's map, and the address is not dereferenced.
-        unsafe { call!(cuTensorMapReplaceAddress(ptr::from_mut(self).cast(), address)) }
+        // SAFETY: the call only changes the map, and the address is not dereferenced.
+        unsafe { call!(cuTensorMapReplaceAddress(self.as_raw(), address)) }
     }
 }

@@ -120,6 +120,7 @@ impl History {
     }
 
     /// The work that a read on `stream` must come after.
+    #[inline]
     fn before_read(&self, stream: &Stream) -> &[Use] {
         self.readers.iter().find(|read| read.stream == *stream).map_or(self.writer.as_slice(), std::slice::from_ref)
     }

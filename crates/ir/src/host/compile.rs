@@ -138,24 +138,25 @@ impl HostProgram {
         let (moved, Compiler { registers, places, others, .. }) = (compiler.sort(), compiler);
 
         let steps = Vec::from_iter(registers.iter().filter_map(|content| content.step()));
-        let stage = |steps: &[(Step, Sources)]| Stage {
-            inputs: steps[0].1,
-            steps: steps.iter().map(|&(step, _)| Step { operands: step.operands.map(&moved), ..step }).collect(),
-        };
+        let stage = |steps: &[(Step, Sources)]| Stage { inputs: steps[0].1, len: steps.len() };
         let mut program = Self {
             resident_blocks,
             masks: kernel.arguments.iter().map(|argument| argument.ty.mask()).collect(),
             first_result: registers.len() - steps.len(),
+            steps: steps.iter().map(|&(step, _)| Step { operands: step.operands.map(&moved), ..step }).collect(),
             stages: steps.chunk_by(|a, b| a.1 == b.1).map(stage).collect(),
             others,
-            initial: Registers(registers.iter().map(|content| content.constant().unwrap_or(0)).collect()),
+            initial: Registers {
+                values: registers.iter().map(|content| content.constant().unwrap_or(0)).collect(),
+                witnesses: requirements.iter().map(|terms| moved(terms[0])).collect(),
+            },
             places: places.into_iter().map(|place| place.map(&moved)).collect(),
             requirements: requirements.into_iter().map(|terms| terms.into_iter().map(&moved).collect()).collect(),
             grid: grid.map(&moved),
             tensor_maps: maps.iter().map(|map| map.map(&moved)).collect(),
         };
         let mut initial = program.registers();
-        program.update(&mut initial, Sources::MAX);
+        program.update(&mut initial.values, Sources::MAX);
         program.initial = initial;
         program
     }

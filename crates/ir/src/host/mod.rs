@@ -20,6 +20,7 @@ pub struct HostProgram {
     masks: Vec<u64>,
     /// The registers hold the arguments, the constants, and from here on the result of each step in turn.
     first_result: usize,
+    steps: Vec<Step>,
     stages: Vec<Stage>,
     /// The expressions that have no step of their own.
     others: Vec<(Expr, Type)>,
@@ -28,7 +29,7 @@ pub struct HostProgram {
     /// The register of each uniform that it computes.
     places: Vec<Option<Register>>,
     /// Each is met if any of its registers is true.
-    requirements: Vec<Box<[Register]>>,
+    requirements: Vec<Vec<Register>>,
     grid: [Register; 3],
     tensor_maps: Vec<TensorMap<Register>>,
 }
@@ -47,13 +48,17 @@ impl Register {
 
 /// The bits of a program's values, extended with zeros, for the arguments of its last run.
 #[derive(Clone, Debug)]
-pub struct Registers(Box<[u64]>);
+pub struct Registers {
+    values: Box<[u64]>,
+    /// For each requirement, the term that last met it. It nearly always meets it again.
+    witnesses: Box<[Register]>,
+}
 
 impl Registers {
     /// All of them, in order.
     #[inline]
     pub fn as_slice(&self) -> &[u64] {
-        &self.0
+        &self.values
     }
 }
 
@@ -62,7 +67,7 @@ impl Index<Register> for Registers {
 
     #[inline]
     fn index(&self, register: Register) -> &u64 {
-        &self.0[register.index()]
+        &self.values[register.index()]
     }
 }
 
@@ -75,11 +80,11 @@ fn source(index: usize) -> Sources {
     1 << (index % 64)
 }
 
-/// The steps that depend on the same sources.
+/// Consecutive steps that depend on the same sources.
 #[derive(Debug)]
 struct Stage {
     inputs: Sources,
-    steps: Box<[Step]>,
+    len: usize,
 }
 
 impl HostProgram {
@@ -104,16 +109,15 @@ impl HostProgram {
     /// Brings its registers up to date with the bits of its kernel's arguments, and gives the grid. It refuses what
     /// [`Kernel::prepare`] does.
     pub fn run(&self, kernel: &Kernel, registers: &mut Registers, arguments: &[u64]) -> Result<[u32; 3], Error> {
-        let mut changed = 0;
-        for (index, ((held, &argument), mask)) in registers.0.iter_mut().zip(arguments).zip(&self.masks).enumerate() {
+        let (values, mut changed) = (&mut *registers.values, 0);
+        for (index, ((held, &argument), mask)) in values.iter_mut().zip(arguments).zip(&self.masks).enumerate() {
             if *held != argument {
                 *held = argument & mask;
                 changed |= source(index);
             }
         }
-        self.update(registers, changed);
-        let is_met = |terms: &[Register]| terms.iter().any(|&term| registers[term] != 0);
-        if arguments.len() != self.masks.len() || !self.requirements.iter().all(|terms| is_met(terms)) {
+        self.update(values, changed);
+        if arguments.len() != self.masks.len() || !self.is_met(registers) {
             // This words the refusal.
             kernel.prepare(arguments, self.resident_blocks)?;
         }
@@ -121,20 +125,28 @@ impl HostProgram {
         kernel.checked_grid([registers[x] as u32, registers[y] as u32, registers[z] as u32], self.resident_blocks)
     }
 
-    fn update(&self, Registers(registers): &mut Registers, mut changed: Sources) {
-        // A step that named its result's place would be twice as slow, on processors that hold each load back until they
-        // know where the stores before it go.
-        let (registers, mut first) = (&mut **registers, self.first_result);
-        for Stage { inputs, steps } in &self.stages {
+    fn update(&self, values: &mut [u64], mut changed: Sources) {
+        let mut first = 0;
+        for &Stage { inputs, len } in &self.stages {
             if inputs & changed != 0 {
-                for (result, step) in (first..).zip(steps) {
-                    let bits = step.take(registers, &self.others);
-                    if mem::replace(&mut registers[result], bits) != bits {
+                // A step that named its result's place would be slower, on processors that hold each load back until they
+                // know where the stores before it go.
+                for (result, step) in (self.first_result + first..).zip(&self.steps[first..][..len]) {
+                    let bits = step.take(values, &self.others);
+                    if mem::replace(&mut values[result], bits) != bits {
                         changed |= step.source;
                     }
                 }
             }
-            first += steps.len();
+            first += len;
         }
+    }
+
+    fn is_met(&self, Registers { values, witnesses }: &mut Registers) -> bool {
+        let holds = |term: &Register| values[term.index()] != 0;
+        let renew = |(witness, terms): (&mut Register, &Vec<Register>)| {
+            terms.iter().copied().find(holds).map(|term| *witness = term).is_some()
+        };
+        witnesses.iter().all(holds) || witnesses.iter_mut().zip(&self.requirements).all(renew)
     }
 }

@@ -67,7 +67,8 @@ pub(super) struct Launcher<T: Factor, I: Input<O>, O, F: Format<T>> {
     orders: [Order; 2],
     /// The elements of B along K.
     depth: usize,
-    whole: Cache<(Config, bool), Whole<T, I, O, F>>,
+    /// For an output that is not aligned, and for one that is.
+    whole: [Cache<Config, Whole<T, I, O, F>>; 2],
     parts: Cache<Config, Parts<T, F>>,
     sum_parts: Cache<bool, SumParts<T::Sum, I, O>>,
     pack: Cache<(), Pack<T, F::B>>,
@@ -118,7 +119,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
             orders: arithmetic.orders,
             depth: gemm.problem.k.div_ceil((F::B::TYPE.bits() / arithmetic.b_bits) as usize),
             gemm,
-            whole: Cache::default(),
+            whole: Default::default(),
             parts: Cache::default(),
             sum_parts: Cache::default(),
             pack: Cache::default(),
@@ -290,10 +291,10 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
         needs: &Needs,
         workspace: Option<TensorViewMut<u8>>,
     ) -> Result<()> {
-        let (&Run { ref lines, ref scales, ref inputs, out, sizes, aligned }, scratch) =
+        let (&Run { ref lines, ref scales, ref inputs, ref out, sizes, aligned }, scratch) =
             (run, &mut Scratch::new(workspace));
         let (device, target) = (&self.device, self.device.target());
-        let subtotals = (scratch.take(needs.subtotals[0])?, scratch.take(needs.subtotals[1])?);
+        let subtotals = (&scratch.take(needs.subtotals[0])?, &scratch.take(needs.subtotals[1])?);
 
         if !out.shape.contains(&0) {
             let table = scratch.take(needs.table)?;
@@ -305,7 +306,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
                 if needs.packs() { self.packed(stream, lines, needs.copies, scratch)? } else { (lines.a, lines.b) };
             let turns = |operand: usize| self.orders[operand] == Order::ColumnMajor;
             let (operands, results) =
-                ((a.t_if(turns(0)), b.t_if(turns(1)), scales, self.gemm.problem.k as u32), (inputs, out, subtotals));
+                ((&a.t_if(turns(0)), &b.t_if(turns(1)), scales, self.gemm.problem.k as u32), (inputs, out, subtotals));
             if config.splits == 1 {
                 self.whole(config, aligned)?.launch(stream, operands, results, table.read_only())?;
             } else {
@@ -325,8 +326,8 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
     }
 
     fn whole(&self, config: Config, aligned: bool) -> Result<&Kernel<Whole<T, I, O, F>>> {
-        self.whole
-            .get(&self.device, (config, aligned), || gemm::trace(self.device.target(), &self.gemm, config, aligned))
+        self.whole[usize::from(aligned)]
+            .get(&self.device, config, || gemm::trace(self.device.target(), &self.gemm, config, aligned))
     }
 
     fn parts(&self, config: Config) -> Result<&Kernel<Parts<T, F>>> {

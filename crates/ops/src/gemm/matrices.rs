@@ -54,7 +54,7 @@ impl<'a> Scratch<'a> {
     }
 
     /// The next dense tensor.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take<T: Element, const R: usize>(
         &mut self,
         shape: [usize; R],
@@ -126,7 +126,7 @@ impl<'a, T: Element, A: Access> Strided<'a, T, 3, A> {
     }
 
     /// So many batches, which one matrix serves all of.
-    #[inline]
+    #[inline(always)]
     pub(super) fn for_batches(mut self, name: &str, batches: usize) -> Result<Self> {
         let own = std::mem::replace(&mut self.shape[0], batches);
         ensure!(own == batches || own == 1, "gemm", "{name} has {own} batches, and must have {batches} or one");
@@ -170,10 +170,17 @@ impl<'a, T: Element, const R: usize> From<&'a mut Tensor<T, R>> for MatricesMut<
 
 // SAFETY: these are the scalars that a view declares. Its elements lie in the memory that is held with its access, and an
 // extent past the limit leaves the kernel with fewer of them.
-unsafe impl<'a, 'b: 'a, T: Element, const R: usize, A: Access> Argument<'a, View<T, R, A>> for Strided<'b, T, R, A> {
+unsafe impl<'a, 'b: 'a, T: Element, const R: usize, A: Access> Argument<'a, View<T, R, A>> for &Strided<'b, T, R, A> {
     #[inline]
     fn bind(self, binder: &mut Binder<'a>) {
         binder.layout(self.address, from_fn(|axis| self.shape[axis].min(MAX_EXTENT as usize)), self.strides);
         self.memory.into_iter().for_each(|memory| _ = binder.hold(memory));
+    }
+}
+
+// SAFETY: as for a reference to it.
+unsafe impl<'a, 'b: 'a, T: Element, const R: usize, A: Access> Argument<'a, View<T, R, A>> for Strided<'b, T, R, A> {
+    fn bind(self, binder: &mut Binder<'a>) {
+        (&self).bind(binder);
     }
 }
