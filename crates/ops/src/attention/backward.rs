@@ -101,8 +101,7 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
     fn form(&self, batch: &Batch<T>) -> Result<(Sizes, Form)> {
         let (sizes, form) = batch.check(&self.attention.layer)?;
         ensure!(form.page.is_none() && !form.has_scales, "attention", "the backward pass takes no pages and no scales");
-        // The sinks are in the log-sum-exp already.
-        Ok((sizes, Form { has_sinks: false, ..form }))
+        Ok((sizes, form))
     }
 
     fn choose(&self, sizes: Sizes, form: Form) -> Result<BackwardConfig> {
@@ -241,15 +240,24 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
                 (statistics.reshape(shapes[0])?, sums.reshape(shapes[1])?.permute([0, 2, 1, 3])?);
             let name = if adds { "statistics and zeros" } else { "statistics" };
             let first =
-                compiled.get(name, None, form, |target| attention_statistics::trace(target, layer, form, adds))?;
-            first.launch(stream, batch, out, d_out, log_sum_exp, statistics.view_mut(), sums.view_mut())?;
+                compiled.get(name, None, form, |target| attention_statistics::trace(target, attention, form, adds))?;
+            first.launch(
+                stream,
+                batch,
+                inputs.clone(),
+                out,
+                d_out,
+                log_sum_exp,
+                statistics.view_mut(),
+                sums.view_mut(),
+            )?;
 
             for wanted in self.model(form).launches(config.keys, adds) {
                 let kernel = compiled.get(wanted.name(), Some(config.keys), form, |target| {
                     attention_key_gradients::trace(target, attention, config.keys, form, wanted)
                 })?;
                 let (sums, dk, dv) = (sums.view_mut(), dk.view_mut(), dv.view_mut());
-                kernel.launch(stream, batch, inputs.clone(), d_out, statistics.view(), sums, dk, dv)?;
+                kernel.launch(stream, batch, inputs.clone(), d_out, log_sum_exp, statistics.view(), sums, dk, dv)?;
             }
 
             let Some(queries) = config.queries else {
@@ -259,7 +267,7 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
             let last = compiled.get("queries", Some(queries), form, |target| {
                 attention_query_gradients::trace(target, attention, queries, form)
             })?;
-            last.launch(stream, batch, inputs, d_out, statistics.view(), dq)
+            last.launch(stream, batch, inputs, d_out, log_sum_exp, statistics.view(), dq)
         })
     }
 }

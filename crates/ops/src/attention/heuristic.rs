@@ -15,6 +15,8 @@ const BAND: u32 = 3;
 const OVERHEAD: u32 = 1024;
 /// The most blocks for each multiprocessor that splits make.
 const BLOCKS_PER_SM: u32 = 2;
+/// See [`Model::lone`].
+const LONE: Config = portable([16, 128], [1, 4], 2);
 
 /// A kernel that takes a configuration.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,7 +39,7 @@ fn hopper(tile: [u32; 2], warpgroups: u32, stages: u32, buffers: u32) -> Config 
     Config { tile, stages, band: BAND, tier: Tier::Hopper { warpgroups, buffers } }
 }
 
-fn portable(tile: [u32; 2], warps: [u32; 2], stages: u32) -> Config {
+const fn portable(tile: [u32; 2], warps: [u32; 2], stages: u32) -> Config {
     Config { tile, stages, band: BAND, tier: Tier::Portable { warps, splits: 1 } }
 }
 
@@ -195,8 +197,7 @@ impl Model<'_> {
     /// the memory to serve.
     fn lone(&self) -> Option<Config> {
         let suits = |config: &Config| self.is_roomy(Pass::Forward, *config) && self.blocks_per_sm(*config) == 1;
-        Some(portable([16, 128], [1, 4], 2))
-            .filter(|config| self.form.aligned_inputs && self.form.page.is_none() && suits(config))
+        Some(LONE).filter(|config| self.form.aligned_inputs && self.form.page.is_none() && suits(config))
     }
 
     fn blocks_per_sm(&self, config: Config) -> u32 {
@@ -258,7 +259,7 @@ impl Model<'_> {
             _ => (blocks.ceil(), (steps / splits).ceil()),
         };
         // A lone block gains a little, but cannot make up for the multiprocessors that a wave leaves idle.
-        let each = match Some(config) == self.lone() {
+        let each = match config == LONE && self.lone().is_some() {
             true if splits == 1.0 && blocks > waves - 0.125 => each * 0.99,
             true => each * 1.1,
             false => each,

@@ -19,8 +19,8 @@ use crate::workspace::Workspace;
 const TUNED_WORKSPACE: usize = 4;
 
 type Whole<T, C, I> = Kernel<(DeviceBatch<T, C>, I, Out<T, 4>, Out<f32, 3>)>;
-type Share<T, C, I> = Kernel<(DeviceBatch<T, C>, I, Out<f32, 4>, Out<f32, 3>, Val<u32>)>;
-type Merge<T> = Kernel<(In<f32, 5>, In<f32, 4>, In<u32>, Out<T, 4>, Out<f32, 3>)>;
+type Share<T, C, I> = Kernel<(DeviceBatch<T, C>, I, Out<f32, 4>, Out<f32, 3>, Out<f32, 3>, Val<u32>)>;
+type Merge<T> = Kernel<(In<f32, 5>, In<f32, 4>, In<f32, 4>, In<u32>, Out<T, 4>, Out<f32, 3>)>;
 
 /// The forward pass of an [`Attention`], ready to run on a device, from any thread and on any of its streams.
 ///
@@ -144,7 +144,7 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
 
     fn partial_len<C: Float>(&self, batch: &Batch<T, C>, splits: u32) -> usize {
         let [rows, tokens, heads, _] = batch.q.shape();
-        if splits > 1 { volume(&[splits as usize, rows, tokens, heads, self.attention.layer.sizes[1] + 1]) } else { 0 }
+        if splits > 1 { volume(&[splits as usize, rows, tokens, heads, self.attention.layer.sizes[1] + 2]) } else { 0 }
     }
 
     /// Compiles every kernel that a batch like this one can need, whatever its counts of sequences and tokens, and
@@ -171,7 +171,7 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
                     tuned.filter_map(|(_, entry)| entry.compiled(|config| self.kernels::<C>(config, form))),
                 );
                 let rows = model.most_split_rows() * if tuned.is_empty() { 1 } else { TUNED_WORKSPACE };
-                (own.chain(tuned).collect(), rows * (model.layer.sizes[1] + 1))
+                (own.chain(tuned).collect(), rows * (model.layer.sizes[1] + 2))
             }
         };
         self.compile::<C>(&configs, form)?;
@@ -227,7 +227,7 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
     fn split<C: Float>(&self, config: Config, form: Form) -> Result<(Share<T, C, I>, Merge<T>)> {
         let (Self { attention, compiled, .. }, config) = (self, config.split(2));
         let aligned_outputs = attention.layer.sizes[1].is_multiple_of(4);
-        let partial = Form { has_log_sum_exp: true, aligned_outputs, ..form };
+        let partial = Form { has_log_sum_exp: false, aligned_outputs, ..form };
         Ok((
             compiled.get("share", Some(config), partial, |target| {
                 attention_share::trace(target, attention, config, partial)
@@ -272,15 +272,16 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
         let ([rows, tokens, heads, size], count) = (out.shape(), splits as usize);
         let (part, merge) = self.split::<C>(config, form)?;
         lend(&self.workspace, workspace, stream, self.partial_len(&batch, splits), |workspace| {
-            let [mut parts, mut logarithms] = workspace.split_at(0, count * rows * tokens * heads * size)?;
-            let outputs = (
-                parts.view_mut().reshape([count * rows, tokens, heads, size])?,
-                logarithms.view_mut().reshape([count * rows, heads, tokens])?,
-            );
-            part.launch(stream, batch, inputs, outputs.0, outputs.1, splits)?;
+            let [parts, divisors] = workspace.split_at(0, count * rows * tokens * heads * size)?;
+            let [shifts, totals] = divisors.split_at(0, count * rows * tokens * heads)?;
+            let (mut parts, by_row) =
+                (parts.reshape([count * rows, tokens, heads, size])?, [count * rows, heads, tokens]);
+            let [mut shifts, mut totals] = [shifts.reshape(by_row)?, totals.reshape(by_row)?];
+            part.launch(stream, batch, inputs, parts.view_mut(), shifts.view_mut(), totals.view_mut(), splits)?;
             let parts = parts.view().reshape([count, rows, tokens, heads, size])?;
-            let logarithms = logarithms.view().reshape([count, rows, heads, tokens])?;
-            merge.launch(stream, parts, logarithms, Optional(batch.tables.query_offsets), out, Optional(log_sum_exp))
+            let [shifts, totals] = [&shifts, &totals].map(|part| part.view().reshape([count, rows, heads, tokens]));
+            let offsets = Optional(batch.tables.query_offsets);
+            merge.launch(stream, parts, shifts?, totals?, offsets, out, Optional(log_sum_exp))
         })
     }
 

@@ -115,12 +115,12 @@ impl<'a> Reference<'a> {
         let scores = Vec::from_iter((0..self.lengths[1]).filter_map(scored));
         let all = || scores.iter().map(|&(_, score)| score).chain([self.sink]);
         let highest = all().fold(f64::MIN, f64::max);
-        let log_sum_exp = highest + all().map(|score| (score - highest).exp()).sum::<f64>().ln();
+        let total: f64 = all().map(|score| (score - highest).exp()).sum();
         for &(key, score) in &scores {
-            let weight = (score - log_sum_exp).exp() * (self.dropout)([query, key]);
+            let weight = (score - highest).exp() / total * (self.dropout)([query, key]);
             sum.add(weight, weight, &v(key));
         }
-        (sum, log_sum_exp)
+        (sum, highest + total.ln())
     }
 
     /// A probability after dropout, the gradient of its product, and the size of that gradient's terms.

@@ -23,12 +23,15 @@ pub fn add(suite: &mut Suite) {
         empty_problems_run,
         closures_are_traced_and_differentiated,
         a_closure_may_have_any_slope_where_it_is_hidden,
+        a_query_may_have_all_its_keys_under_a_large_bias,
+        scaled_products_may_be_huge,
+        a_large_log_sum_exp_may_cover_more_keys_than_the_backward_pass_has,
         dropout_is_seeded_and_the_same_backward,
         gradients_may_be_added_in_any_order,
         every_configuration_is_right_or_refused,
     );
     add!(suite.targets(&[Target::SM_89]), the_widest_heads_fit_a_consumer_card);
-    add!(suite.both(), later_plans_use_what_was_tuned, a_large_finite_mask_gives_the_mean, mistakes_are_named);
+    add!(suite.both(), later_plans_use_what_was_tuned, mistakes_are_named);
     for target in TIERS {
         add!(
             suite.gpu(target),
@@ -200,16 +203,58 @@ fn a_closure_may_have_any_slope_where_it_is_hidden(device: &Device) -> Outcome {
     Ok(())
 }
 
-/// Four warps share the keys, unevenly.
-fn a_large_finite_mask_gives_the_mean(device: &Device) -> Outcome {
-    let (stream, keys) = (&device.stream()?, 41);
-    let values = Vec::from_iter((0..keys * 16).map(|at| f16::from_f32((at / 16) as f32)));
-    let (q, v) = (stream.zeros([1, 1, 1, 16])?, stream.upload(&values, [1, keys, 1, 16])?);
-    let (bias, mut out) = (stream.upload(&vec![-1e9f32; keys], [1, 1, 1, keys])?, stream.alloc([1, 1, 1, 16])?);
-    let plan = Attention::<f16>::new(1, 16).bias().build(device)?;
-    let plan = plan.with_config("16x64,stages=2,band=1,warps=1x4,splits=1".parse()?);
-    plan.run(stream, Batch::new(&q, &v, &v), &bias, &mut out)?;
-    assert_eq!(stream.download(&out)?, [f16::from_f32(20.0); 16]);
+/// The case with one warp for each query's keys, with four, and with several blocks.
+fn shared_out(device: &Device, case: Case) -> [Case; 3] {
+    let with = |splits: u32| {
+        let config = format!("16x64,stages=2,band=1,warps=1x4,splits={splits}").parse().unwrap();
+        Case { config: Some(config), backward: None, ..case.clone() }
+    };
+    [prefill(device, case.clone()), with(1), with(3)]
+}
+
+/// Each query has one of the biases on its keys, and every other one of them only on the first tiles.
+fn a_query_may_have_all_its_keys_under_a_large_bias(device: &Device) -> Outcome {
+    const BIASES: [f32; 7] = [0.0, -1e4, -3e6, -1e9, f32::MIN, 2e5, f32::MAX];
+    let change: Change = |score, [.., query, key], _| {
+        [f64::from(score as f32 + if query % 2 == 0 || key < 130 { BIASES[query % 7] } else { 0.0 }), 1.0]
+    };
+    let plain = Case { sizes: [16; 2], is_whole: true, change: Some(change), ..Case::new(21, 150).trained() };
+    let (lengths, storage) = (vec![[70, 20], [3, 140]], [Storage::Packed; 2]);
+    let packed = Case { lengths, storage, mask: CAUSAL, has_sinks: true, ..plain.clone() };
+    for case in shared_out(device, plain).into_iter().chain([prefill(device, packed)]) {
+        let attention = case.attention().inputs::<Table>().score(|score, at, _| {
+            let pick = |own: Val<f32>, (index, bias): (u32, f32)| (at.query % 7).eq(index).select(bias, own);
+            score + ((at.query % 2).eq(0) | at.key.lt(130)).select((0..).zip(BIASES).fold(0.0.into(), pick), 0.0)
+        });
+        case.run_as::<f16, f16>(device, attention)?;
+    }
+    Ok(())
+}
+
+fn scaled_products_may_be_huge(device: &Device) -> Outcome {
+    for scale in [300.0, 1.3e9, 7e30] {
+        let case = Case { sizes: [8, 16], is_whole: true, scale: Some(scale), ..Case::new(21, 150).trained() };
+        for case in shared_out(device, case) {
+            case.run(device)?;
+        }
+    }
+    // Products that are not exact must have the same bits in each kernel.
+    let inexact = Case { heads: [1, 1], sizes: [64, 16], scale: Some(1.3e9), ..Case::new(130, 70).trained() };
+    prefill(device, inexact.clone()).run(device)?;
+    Case { config: Some("16x64,stages=2,band=1,warps=1x4,splits=2".parse()?), ..inexact }.run(device)?;
+    let narrow = Case { is_whole: true, scale: Some(1.3e7), ..Case::new(3, 70) };
+    narrow.run_as::<f16, f16>(device, narrow.attention().inputs())?;
+    Ok(())
+}
+
+/// As in ring attention: each of four equal keys has a quarter of the weight, though the pass has only one.
+fn a_large_log_sum_exp_may_cover_more_keys_than_the_backward_pass_has(device: &Device) -> Outcome {
+    let (stream, shape) = (&device.stream()?, [1, 1, 1, 16]);
+    let (x, logarithm) = (stream.upload(&[f16::ONE; 16], shape)?, stream.upload(&[2048.0 + 4f32.ln()], [1; 3])?);
+    let [mut dq, mut dk, mut dv] = [stream.alloc(shape)?, stream.alloc(shape)?, stream.alloc(shape)?];
+    let (plan, saved) = (Attention::new(1, 16).scale(128.0).backward(device)?, Saved::new(&x, &logarithm, &x));
+    plan.run(stream, Batch::new(&x, &x, &x), (), saved, Gradients::new(&mut dq, &mut dk, &mut dv))?;
+    assert!(stream.download(&dv)?.iter().all(|got| (got.to_f32() - 0.25).abs() < 3e-4));
     Ok(())
 }
 

@@ -35,6 +35,8 @@ pub struct Case {
     pub mask: Mask,
     pub scale: Option<f32>,
     pub lie: Lie,
+    /// Whether the queries, keys and values are −1, 0 or 1, so that products are exact and many are equal.
+    pub is_whole: bool,
     pub has_sinks: bool,
     pub has_scales: bool,
     pub config: Option<Config>,
@@ -98,15 +100,11 @@ impl Placement {
     }
 
     /// Random where it has a token, and NaN elsewhere.
-    fn random<T: Element>(&self, stream: &Stream, shape: [usize; 4], lie: Lie, rng: &mut Rng) -> Array<T, 4> {
+    fn random<T: Element>(&self, stream: &Stream, shape: [usize; 4], case: &Case, rng: &mut Rng) -> Array<T, 4> {
         let mut is_used = vec![false; shape[0] * shape[1]];
         self.places.iter().flatten().for_each(|[row, token]| is_used[row * shape[1] + token] = true);
-        Array::new(
-            stream,
-            shape,
-            lie,
-            |at| if is_used[at[0] * shape[1] + at[1]] { 4.0 * rng.f64() - 2.0 } else { f64::NAN },
-        )
+        let mut draw = || if case.is_whole { rng.i8(-1..=1).into() } else { 4.0 * rng.f64() - 2.0 };
+        Array::new(stream, shape, case.lie, |at| if is_used[at[0] * shape[1] + at[1]] { draw() } else { f64::NAN })
     }
 
     /// The indices of one head of a token, in a dense tensor.
@@ -155,6 +153,7 @@ impl Case {
             mask: Mask::default(),
             scale: None,
             lie: Lie::Dense,
+            is_whole: false,
             has_sinks: false,
             has_scales: false,
             config: None,
@@ -192,8 +191,8 @@ impl Case {
         let [queries, keys] = [0, 1].map(|side| Placement::new(stream, self.storage[side], lengths[side].clone(), rng));
         let (queries, keys) = (queries?, keys?);
 
-        let [q, d_out] = sizes.map(|size| queries.random::<T>(stream, queries.shape(heads, size), lie, rng));
-        let [k, v] = sizes.map(|size| keys.random::<C>(stream, keys.shape(kv_heads, size), lie, rng));
+        let [q, d_out] = sizes.map(|size| queries.random::<T>(stream, queries.shape(heads, size), self, rng));
+        let [k, v] = sizes.map(|size| keys.random::<C>(stream, keys.shape(kv_heads, size), self, rng));
         let sinks = Array::<f32, 1>::random(stream, [heads], Lie::Sparse, 4.0, rng);
         let scales = [(); 2].map(|()| Array::<f32, 1>::new(stream, [kv_heads], Lie::Dense, |_| 0.5 + rng.f64()));
         let tabled = [self.lengths.len() * usize::from(self.change.is_some()), heads, most_queries, most_keys];
@@ -248,7 +247,7 @@ impl Case {
             for at @ [_, query, _] in (0..reference.lengths[0]).map(|query| [sequence, query, head]) {
                 let (sum, value) = reference.output::<T>(query);
                 answers.0.0[queries.row(out.shape, at)].copy_from_slice(&sum.expected());
-                answers.1.0[logarithm(at)] = Expected { value, slack: 1e-4 };
+                answers.1.0[logarithm(at)] = Expected { value, slack: 1e-4f64.max(1e-6 * value.abs()) };
             }
         });
         let outputs = answers.0.check(stream, &out, "the output", self);
@@ -275,10 +274,27 @@ impl Case {
             ([Answer::new(&dq, f64::NAN), Answer::new(&dk, unused), Answer::new(&dv, unused)], Vec::new());
         each_head(&mut |[sequence, head], reference| {
             let row = |query| queries.row(out.shape, [sequence, query, head]);
+            // A large log-sum-exp has lost its last bits, even in `f64`. Scores less their level have a small one.
+            let given_of = |query| log_sum_exps[logarithm([sequence, query, head])];
+            let level = |query| match given_of(query).abs() {
+                1e3..f64::INFINITY => reference.output::<T>(query).1,
+                _ => 0.0,
+            };
+            let levels = Vec::from_iter((0..reference.lengths[0]).map(level));
+            let lowered = |product, at: [usize; 2]| {
+                let [score, slope] = (reference.change)(product, at);
+                [score - levels[at[0]], slope]
+            };
+            let reference = Reference { change: &lowered, ..reference };
+            let small = |(query, &level): (usize, &f64)| match level {
+                0.0 => given_of(query),
+                _ => Reference { sink: reference.sink - level, ..reference }.output::<T>(query).1,
+            };
+            let small = Vec::from_iter(levels.iter().enumerate().map(small));
             let given = &Given {
                 out: &|query| outputs[row(query)].to_vec(),
                 d_out: &|query| d_out.values[row(query)].to_vec(),
-                log_sum_exp: &|query| log_sum_exps[logarithm([sequence, query, head])],
+                log_sum_exp: &|query| small[query],
             };
             for query in 0..reference.lengths[0] {
                 let sum = reference.query_gradient::<T>(given, query);

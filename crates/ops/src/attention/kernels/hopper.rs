@@ -3,8 +3,6 @@
 //! keys' weighted values, and it does the softmax of those scores during the others' turns. With the next queries at
 //! hand, that chain runs on from one tile into the next.
 
-use std::f32::consts::LN_2;
-
 use warploom_runtime::lang::{
     Dim, Distribution, Eviction, Float, Half, MmaOperand, Out, PackedVar, Parameter, Ring, Tile, Val, Var, Vars,
     kernel, mma_wait, overlap_launch,
@@ -98,7 +96,7 @@ pub(in crate::attention) fn attention_hopper<T: Half, C: Float, I>(
         unsafe { overlap_launch() };
         let [down, _] = feed.corner();
         let (products, sums) = (feed.accumulator(tile_keys), feed.accumulator(columns));
-        let softmax = Softmax::new(products.distribution());
+        let softmax = Softmax::new(products.distribution(), layer.late_scale().filter(|_| !form.has_scales));
         let weights = PackedVar::<T>::new(&products.get().cast());
         // Whose values are being summed, if anyone's are: the queries, their head and their first row.
         let (owner, is_summing) = (Vars::new((Span::default(), [0u32, 0])), Var::new(false));
@@ -108,14 +106,14 @@ pub(in crate::attention) fn attention_hopper<T: Half, C: Float, I>(
             let (span, [head, first]) = owner.get();
             let (span, at) = (Span { start: bounded(span.start), ..span }, [head, bounded(first)]);
             let by_row = products.distribution().reduced(Dim::Columns);
-            let [factors, logarithms] =
-                totals.divisors(form.has_sinks.then(|| Tile::filled(&by_row, batch.sinks[head]))).finish();
+            let divisors = totals.divisors(form.has_sinks.then(|| Tile::filled(&by_row, batch.sinks[head])));
             let scale =
                 if form.has_scales { batch.tables.scales[1].load(head / layer.group()) } else { Val::from(1.0) };
             let span = if form.packed_queries { span } else { Span { start: 0.into(), len: out.shape()[1], ..span } };
-            outlet.send_scaled(&span.of(&out, at, [rows, columns]), &sums.get(), &(factors * (scale * layer.boost())));
+            let factors = divisors.factors() * (scale * layer.boost());
+            outlet.send_scaled(&span.of(&out, at, [rows, columns]), &sums.get(), &factors);
             if form.has_log_sum_exp {
-                span.of(&by_token(&log_sum_exp), at, [rows, 1]).store(&(logarithms * LN_2));
+                span.of(&by_token(&log_sum_exp), at, [rows, 1]).store(&divisors.logarithms());
             }
             sums.set(&Tile::filled(sums.distribution(), 0.0));
         };
@@ -152,11 +150,13 @@ pub(in crate::attention) fn attention_hopper<T: Half, C: Float, I>(
                     queries.release();
                 }
                 let place = Place::new(products.distribution(), [item.head, first_row, tiles.token(index)], 1);
-                let next = softmax.weigh(&scoring.scores(&products.get(), &place, false), &sums, || mma_wait(0));
-                if pending {
-                    mma_wait(0);
-                    values.release();
-                }
+                let scores = scoring.scores(&products.get(), &place, false, None);
+                let next = softmax.weigh(&scores.values, &sums, || {
+                    if pending {
+                        mma_wait(0);
+                        values.release();
+                    }
+                });
                 weights.set(&scoring.dropped(next, &place).cast());
             };
 

@@ -5,13 +5,13 @@
 
 use warploom_runtime::lang::{
     Accumulator, Dim, Half, In, NamedBarriers, Order, Out, Parameter, SharedTile, Tile, Val, Var, WARPGROUP,
-    fence_async_proxy, kernel, unroll, warp_index,
+    fence_async_proxy, kernel, lane_index, unroll, warp_index,
 };
 
 use super::feed::{Feed, Tokens};
-use super::scoring::{Place, Scoring, Sight};
+use super::scoring::{Levels, Place, Scoring, Sight};
 use super::sequences::{Side, Span};
-use super::statistics::{LINE, Statistics, columns};
+use super::statistics::{LINE, Statistics, columns, is_marked, passed_round};
 use super::work::{Cut, Item, Work};
 use super::{declared, multiplied};
 use crate::attention::batch::{DeviceBatch, Form};
@@ -93,6 +93,7 @@ pub(in crate::attention) fn attention_key_gradients<T: Half, I>(
     batch: DeviceBatch<T>,
     inputs: I,
     d_out: In<T, 4>,
+    log_sum_exp: In<f32, 3>,
     statistics: In<f32, 4>,
     dq_sums: Out<f32, 4>,
     dk: Out<T, 4>,
@@ -172,8 +173,12 @@ pub(in crate::attention) fn attention_key_gradients<T: Half, I>(
                 products.set_product(&k_tiles.part(held, down, rows), &q.t());
                 v_tiles.inspect(|v_tiles| d_weights.set_product(&v_tiles.part(held, down, rows), &d_out.t()));
                 let place = Place::new(&by_query, [head, first, item.first + down], 1);
+                let line = lane_index().min(tile_queries / LINE - 1);
+                let any_is_large = is_marked(stage.tile(&line_tiles).view().load((line, 0))).warp_any();
                 feed.wait(wanted.keys.into());
-                let scores = scoring.scores(&products.get().t(), &place, true);
+                let (queries, by_row) = (item.sequence.queries, by_query.reduced(Dim::Columns));
+                let of_rows = &|| passed_round(&log_sum_exp, queries, [head, first], &by_row);
+                let scores = scoring.scores(&products.get().t(), &place, true, Some(Levels { any_is_large, of_rows }));
                 let probabilities = scores.powers(&statistic(0));
                 let gradients = wanted.keys.then(|| {
                     feed.wait_afterward(0);

@@ -1,7 +1,5 @@
 //! Joins the results of the blocks that have shared a sequence's keys, in a fixed order.
 
-use std::f32::consts::{LN_2, LOG2_E};
-
 use warploom_runtime::lang::{
     Dim, Distribution, Half, In, Out, Val, Var, WARP, block_index, kernel, lane_index, overlap_launch, set_block,
     set_grid, thread_index, unroll,
@@ -15,7 +13,8 @@ use crate::attention::problem::Layer;
 #[kernel]
 pub(in crate::attention) fn attention_merge<T: Half>(
     parts: In<f32, 5>,
-    logarithms: In<f32, 4>,
+    shifts: In<f32, 4>,
+    totals: In<f32, 4>,
     query_offsets: In<u32>,
     out: Out<T, 4>,
     log_sum_exp: Out<f32, 3>,
@@ -45,10 +44,11 @@ pub(in crate::attention) fn attention_merge<T: Half>(
     for first in (0..splits).step_by(WARP) {
         let values = of_row.window((first, 0), spread.shape()).load(&spread);
         let own = first + lane_index();
-        let logarithm = logarithms.load_where([own, sequence, head, token], own < splits) * LOG2_E;
-        let logarithm = (own < splits).select(logarithm, f32::NEG_INFINITY);
-        let highest = logarithm.warp_reduce(Val::max).max(shift);
-        let [weight, correction] = [logarithm, shift.get()].map(|power| (power - finite(highest)).fast_exp2());
+        let load = |tensor: &In<f32, 4>| tensor.load_where([own, sequence, head, token], own < splits);
+        let (own_shift, own_total) = ((own < splits).select(load(&shifts), f32::NEG_INFINITY), load(&totals));
+        let highest = own_shift.warp_reduce(Val::max).max(shift);
+        let [factor, correction] = [own_shift, shift.get()].map(|power| (power - finite(highest)).fast_exp());
+        let weight = own_total * factor;
         shift = highest;
         total = total.get().mul_add(correction, weight.warp_reduce(std::ops::Add::add));
         sum *= correction;
@@ -60,6 +60,6 @@ pub(in crate::attention) fn attention_merge<T: Half>(
         out[[sequence, token, head, column]] = (total == 0.0).select(0.0, sum / total).cast::<T>();
     }
     if form.has_log_sum_exp && column == 0 {
-        log_sum_exp[[sequence, head, token]] = (finite(shift.get()) + total.get().fast_log2()) * LN_2;
+        log_sum_exp[[sequence, head, token]] = shift + total.get().fast_ln();
     }
 }

@@ -2,8 +2,6 @@
 //! that share a head of keys, so that few queries still read each key once. With few rows its warps share out the keys,
 //! and with few tiles several blocks do.
 
-use std::f32::consts::LN_2;
-
 use warploom_runtime::lang::{
     Dim, Distribution, Float, Half, InOut, MmaOperand, Out, Parameter, ReadWrite, SharedTile, Tile, Val, Window,
     block_coordinates, block_size, device, kernel, shared, sync_block, thread_index, unroll,
@@ -20,6 +18,9 @@ use crate::attention::{Attention, Config};
 
 /// The columns in which warps add up their sums.
 const PIECE: u32 = 32;
+
+/// An output with a value for each row, and how that follows from the rows' divisors.
+type PerRow = (Out<f32, 3>, fn(&Divisors) -> Tile<f32>);
 
 /// Shared memory in which the warps across a tile, which have each seen other keys, meet.
 struct Meeting {
@@ -89,16 +90,19 @@ pub(in crate::attention) fn attention_portable<T: Half, C: Float, I>(
 ) where
     I: Parameter + 'static,
 {
-    attend(batch, &inputs, (out, log_sum_exp), 1.into(), attention, config, form);
+    let logarithms = form.has_log_sum_exp.then_some::<PerRow>((log_sum_exp, Divisors::logarithms));
+    attend(batch, &inputs, (out, logarithms.as_slice()), 1.into(), attention, config, form);
 }
 
-/// Its outputs have the whole batch for each of the `splits`, one after another.
+/// Its outputs have the whole batch for each of the `splits`, one after another. They have the two parts of each
+/// divisor apart, for the reason that [`Divisors::joined`] gives.
 #[kernel]
 pub(in crate::attention) fn attention_share<T: Half, C: Float, I>(
     batch: DeviceBatch<T, C>,
     inputs: I,
     out: Out<f32, 4>,
-    logarithms: Out<f32, 3>,
+    shifts: Out<f32, 3>,
+    totals: Out<f32, 3>,
     splits: Val<u32>,
     #[constant] attention: &Attention<T, I>,
     #[constant] config: Config,
@@ -106,14 +110,16 @@ pub(in crate::attention) fn attention_share<T: Half, C: Float, I>(
 ) where
     I: Parameter + 'static,
 {
-    attend(batch, &inputs, (out, logarithms), splits.max(1), attention, config, form);
+    let divisors: [PerRow; 2] =
+        [(shifts, |divisors| divisors.shift.clone()), (totals, |divisors| divisors.sum.clone())];
+    attend(batch, &inputs, (out, &divisors), splits.max(1), attention, config, form);
 }
 
 #[device]
 fn attend<T: Half, C: Float, I, O: Float>(
     batch: DeviceBatch<T, C>,
     inputs: &I,
-    (out, log_sum_exp): (Out<O, 4>, Out<f32, 3>),
+    (out, per_row): (Out<O, 4>, &[PerRow]),
     splits: Val<u32>,
     attention: &Attention<T, I>,
     config: Config,
@@ -167,7 +173,7 @@ fn attend<T: Half, C: Float, I, O: Float>(
                 ..Scoring::new(attention, inputs, batch.seed, item.sequence)
             };
             let (products, sums) = (feed.accumulator(keys), feed.accumulator(columns));
-            let softmax = Softmax::new(products.distribution());
+            let softmax = Softmax::new(products.distribution(), layer.late_scale().filter(|_| !form.has_scales));
 
             // The queries stay in registers if those have room.
             let q = q_tiles.part(held, down, rows);
@@ -180,8 +186,8 @@ fn attend<T: Half, C: Float, I, O: Float>(
                 products.set_product(q, &factor::<T, C>(&k));
                 let place =
                     Place::new(products.distribution(), [first_head, first_row, tiles.token(step) + across], group);
-                let weights = scoring
-                    .dropped(softmax.weigh(&scoring.scores(&products.get(), &place, false), &sums, || ()), &place);
+                let scores = scoring.scores(&products.get(), &place, false, None);
+                let weights = scoring.dropped(softmax.weigh(&scores.values, &sums, || ()), &place);
                 sums.mma(&weights.cast::<T>(), &factor::<T, C>(&v));
             }
 
@@ -190,9 +196,8 @@ fn attend<T: Half, C: Float, I, O: Float>(
                 (split + across == 0).select(batch.sinks[first_head + (first_row + row) % group], f32::NEG_INFINITY)
             };
             let sinks = form.has_sinks.then(|| Tile::from_fn(&products.distribution().reduced(Dim::Columns), sink));
-            let [factors, logarithms] =
-                meeting.iter().fold(softmax.take().divisors(sinks), |own, meeting| meeting.join(&own)).finish();
-            let factors = factors * (value_scale * layer.boost());
+            let divisors = meeting.iter().fold(softmax.take().divisors(sinks), |own, meeting| meeting.join(&own));
+            let factors = divisors.factors() * (value_scale * layer.boost());
 
             let queries = item.sequence.queries;
             let span = Span { batch: split * batch.q.shape()[0] + queries.batch, ..queries };
@@ -201,9 +206,11 @@ fn attend<T: Half, C: Float, I, O: Float>(
                 Some(meeting) => meeting.add_up(&window(item.first, tile_rows), &(sums.get() * factors)),
                 None => feed.outlet(&[columns]).send_scaled(&window(first_row, rows), &sums.get(), &factors),
             }
-            if form.has_log_sum_exp && across == 0 {
-                let by_token = by_token(&log_sum_exp.clone().with_extent(1, layer.heads as u32));
-                span.of_group(&by_token, group, [item.head, first_row], [rows, 1]).store(&(&logarithms * LN_2));
+            if !per_row.is_empty() && across == 0 {
+                for (tensor, values) in unroll(per_row) {
+                    let by_token = by_token(&tensor.clone().with_extent(1, layer.heads as u32));
+                    span.of_group(&by_token, group, [item.head, first_row], [rows, 1]).store(&values(&divisors));
+                }
             }
         },
     );

@@ -4,9 +4,9 @@
 use warploom_runtime::lang::{Dim, Half, In, Out, Parameter, kernel, unroll};
 
 use super::feed::{Feed, Tokens};
-use super::scoring::{Place, Scoring, Sight};
-use super::sequences::Side;
-use super::statistics::Statistics;
+use super::scoring::{Levels, Place, Scoring, Sight, any};
+use super::sequences::{Side, by_token};
+use super::statistics::{Statistics, is_marked};
 use super::work::{Cut, Item, Work};
 use super::{declared, multiplied};
 use crate::attention::batch::{DeviceBatch, Form};
@@ -17,6 +17,7 @@ pub(in crate::attention) fn attention_query_gradients<T: Half, I>(
     batch: DeviceBatch<T>,
     inputs: I,
     d_out: In<T, 4>,
+    log_sum_exp: In<f32, 3>,
     statistics: In<f32, 4>,
     dq: Out<T, 4>,
     #[constant] attention: &Attention<T, I>,
@@ -63,6 +64,7 @@ pub(in crate::attention) fn attention_query_gradients<T: Half, I>(
             let [products, d_weights, sums] = [tile_keys, tile_keys, columns].map(|columns| feed.accumulator(columns));
             let by_row = products.distribution().reduced(Dim::Columns);
             let [shifts, means] = statistics.columns(&item.sequence, at, rows).map(|column| column.load(&by_row));
+            let of_rows = &|| item.sequence.queries.of(&by_token(&log_sum_exp), at, [rows, 1]).load(&by_row);
 
             for (step, stage) in steps {
                 let k = k_tiles.all(stage);
@@ -70,7 +72,9 @@ pub(in crate::attention) fn attention_query_gradients<T: Half, I>(
                 d_weights.set_product(&d_out, &v_tiles.all(stage).t());
                 feed.wait(1);
                 let place = Place::new(products.distribution(), [at[0], at[1], tiles.token(step)], 1);
-                let scores = scoring.scores(&products.get(), &place, false);
+                // Before the loop, the vote would hold the first products back until the statistics have come.
+                let levels = Levels { any_is_large: any(&shifts.map(is_marked)), of_rows };
+                let scores = scoring.scores(&products.get(), &place, false, Some(levels));
                 let probabilities = scores.powers(&shifts);
                 feed.wait_afterward(0);
                 let d_weights = scoring.dropped(d_weights.get(), &place);

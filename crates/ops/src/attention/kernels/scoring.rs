@@ -9,6 +9,9 @@ use crate::attention::problem::Layer;
 use crate::attention::score::times;
 use crate::attention::{Align, Attention, MAX_TOKENS, Position, Score};
 
+/// The magnitude of a log-sum-exp past which its rounding would show in the probabilities.
+const LARGE: f32 = 1024.0;
+
 /// The mask of one sequence: query `q` sees the keys from `q + from` up to but not including `q + to`.
 #[derive(Clone, Copy)]
 pub(super) struct Sight {
@@ -37,12 +40,20 @@ pub(super) struct Place<'a> {
     spread: u32,
 }
 
-/// Scores, whose `values` times a positive `factor` are in units of ln 2.
+/// Scores, which are the `values` times a positive `scale`.
+#[derive(Clone)]
 pub(super) struct Scores {
     pub(super) values: Tile<f32>,
-    pub(super) factor: f32,
+    scale: f32,
     /// The derivative of each by its scaled product.
     pub(super) slopes: Tile<f32>,
+}
+
+/// Each row's log-sum-exp, for the backward pass. They are fetched only for the few tiles in which one may be [large](is_large).
+#[derive(Clone, Copy)]
+pub(super) struct Levels<'a> {
+    pub(super) any_is_large: Val<bool>,
+    pub(super) of_rows: &'a dyn Fn() -> Tile<f32>,
 }
 
 /// All that turns one sequence's products into scores.
@@ -107,30 +118,33 @@ impl Sight {
         Tiles::covering(self.to.map(|to| first - to), self.from.map(|from| last - from), len, size)
     }
 
-    /// The scores with −∞ for those that it hides, and for the keys past the end. With `ends_queries`, the queries past
-    /// the end see nothing. Only a tile that has any such score does the work.
-    fn apply(&self, scores: &Tile<f32>, place: &Place, ends_queries: bool) -> Tile<f32> {
-        let (Self { from, to, .. }, Sequence { queries, keys, .. }) = (*self, self.sequence);
-        let end = |query: Val<u32>| to.map_or(signed(keys.len), |to| (signed(query) + to).min(signed(keys.len)));
+    /// The key before which a query's sight ends.
+    fn end(&self, query: Val<u32>) -> Val<i32> {
+        let keys = signed(self.sequence.keys.len);
+        self.to.map_or(keys, |to| (signed(query) + to).min(keys))
+    }
+
+    /// Whether [`Self::apply`] changes any score of a tile.
+    fn cuts(&self, place: &Place, ends_queries: bool) -> Val<bool> {
         let (first_key, [first, last]) = (signed(place.first_key), place.reach());
-        let is_cut = (first_key + scores.shape()[1] as i32).gt(end(first))
-            | from.map_or(false.into(), |from| first_key.lt(signed(last) + from))
-            | (last.ge(queries.len) & ends_queries);
-        branch(is_cut, |is_cut| {
-            if !is_cut {
-                return scores.clone();
-            }
-            // Counted from the thread's first, each key is a constant.
-            let [_, rows, keys] = place.coordinates();
-            let (columns, own) = (keys.distribution(), signed(keys.values()[0]));
-            let offsets = (0..columns.elements_per_thread()).map(|at| (columns.element(0, at)[1] as i32).into());
-            let offsets = Tile::from_values(columns, offsets.collect()).broadcast(scores.distribution());
-            let is_seen = offsets.zip(&rows, |offset, query| {
-                let end = (query.ge(queries.len) & ends_queries).select(0, end(query));
-                offset.lt(end - own) & from.map_or(true.into(), |from| offset.ge(signed(query) + from - own))
-            });
-            scores.zip(&is_seen, |score, is_seen| is_seen.select(score, f32::NEG_INFINITY))
-        })
+        (first_key + place.distribution.shape()[1] as i32).gt(self.end(first))
+            | self.from.map_or(false.into(), |from| first_key.lt(signed(last) + from))
+            | (last.ge(self.sequence.queries.len) & ends_queries)
+    }
+
+    /// The scores with −∞ for those that it hides, and for the keys past the end. With `ends_queries`, the queries past
+    /// the end see nothing.
+    fn apply(&self, scores: &Tile<f32>, place: &Place, ends_queries: bool) -> Tile<f32> {
+        // Counted from the thread's first, each key is a constant.
+        let [_, rows, keys] = place.coordinates();
+        let (columns, own) = (keys.distribution(), signed(keys.values()[0]));
+        let offsets = (0..columns.elements_per_thread()).map(|at| (columns.element(0, at)[1] as i32).into());
+        let offsets = Tile::from_values(columns, offsets.collect()).broadcast(scores.distribution());
+        let is_seen = offsets.zip(&rows, |offset, query| {
+            let end = (query.ge(self.sequence.queries.len) & ends_queries).select(0, self.end(query));
+            offset.lt(end - own) & self.from.map_or(true.into(), |from| offset.ge(signed(query) + from - own))
+        });
+        scores.zip(&is_seen, |score, is_seen| is_seen.select(score, f32::NEG_INFINITY))
     }
 }
 
@@ -164,6 +178,12 @@ impl<'a> Place<'a> {
 }
 
 impl Layer {
+    /// A positive scale keeps the order of the products, so with no closures, and no scale of a cache, it can wait for the
+    /// exponent's own multiplication.
+    pub(super) fn late_scale(&self) -> Option<f32> {
+        (self.closures == 0 && self.scale >= f32::MIN_POSITIVE).then_some(self.scale)
+    }
+
     /// How many of the 2¹⁶ values of a draw drop a probability.
     pub(in crate::attention) fn dropped_draws(&self) -> u32 {
         ((self.dropout * 65536.0).round() as u32).min(65535)
@@ -181,13 +201,31 @@ impl<'a, T, I> Scoring<'a, T, I> {
         Self { attention, inputs, seed, sight: Sight::new(layer, sequence), scale: layer.scale.into() }
     }
 
-    /// See [`Sight::apply`] for `ends_queries`.
-    pub(super) fn scores(&self, products: &Tile<f32>, place: &Place, ends_queries: bool) -> Scores {
+    /// The scores, [lowered](Scores::lowered) by any `levels`. See [`Sight::apply`] for `ends_queries`.
+    pub(super) fn scores(
+        &self,
+        products: &Tile<f32>,
+        place: &Place,
+        ends_queries: bool,
+        levels: Option<Levels>,
+    ) -> Scores {
+        let scores = self.unmasked(products, place);
+        // Few tiles need either. With a branch for each, all tiles would be copied from register to register.
+        let is_rare = self.sight.cuts(place, ends_queries) | levels.map_or(false.into(), |levels| levels.any_is_large);
+        let values = branch(is_rare, |is_rare| {
+            if !is_rare {
+                return scores.values.clone();
+            }
+            let masked = Scores { values: self.sight.apply(&scores.values, place, ends_queries), ..scores.clone() };
+            levels.iter().fold(masked, |scores, &levels| scores.lowered(levels)).values
+        });
+        Scores { values, ..scores }
+    }
+
+    fn unmasked(&self, products: &Tile<f32>, place: &Place) -> Scores {
         let (Attention { changes, filters, layer, .. }, distribution) = (self.attention, products.distribution());
-        // A positive scale keeps the order of the products, so it can wait for the exponent's own multiplication.
-        if let Some(scale) = self.scale.constant().filter(|&scale| layer.closures == 0 && scale >= f32::MIN_POSITIVE) {
-            let values = self.sight.apply(products, place, ends_queries);
-            return Scores { values, factor: scale * LOG2_E, slopes: Tile::filled(distribution, 1.0) };
+        if let Some(scale) = self.scale.constant().and(layer.late_scale()) {
+            return Scores { values: products.clone(), scale, slopes: Tile::filled(distribution, 1.0) };
         }
         let Sequence { index: sequence, queries, keys } = self.sight.sequence;
         let score = |(&product, [head, query, key]): (&Val<f32>, [Val<u32>; 3])| {
@@ -197,11 +235,11 @@ impl<'a, T, I> Scoring<'a, T, I> {
             let scaled = Score { value: times(product, self.scale), slope: 1.0.into() };
             let Score { value, slope } = changes.iter().fold(scaled, |score, change| change(score, at, self.inputs));
             let is_seen = filters.iter().fold(Val::from(true), |is_seen, filter| is_seen & filter(at, self.inputs));
-            (is_seen.select(value * LOG2_E, f32::NEG_INFINITY), slope)
+            (is_seen.select(value, f32::NEG_INFINITY), slope)
         };
         let (values, slopes) = products.values().iter().zip(place.of_registers()).map(score).unzip();
-        let values = self.sight.apply(&Tile::from_values(distribution, values), place, ends_queries);
-        Scores { values, factor: 1.0, slopes: Tile::from_values(distribution, slopes) }
+        let [values, slopes] = [values, slopes].map(|all| Tile::from_values(distribution, all));
+        Scores { values, scale: 1.0, slopes }
     }
 
     /// The tile with zeros for what dropout drops.
@@ -225,10 +263,31 @@ impl<'a, T, I> Scoring<'a, T, I> {
     }
 }
 
+/// Whether a row's level must be [subtracted apart](Scores::lowered).
+pub(super) fn is_large(level: Val<f32>) -> Val<bool> {
+    level.abs().gt(LARGE) & level.ne(f32::NEG_INFINITY)
+}
+
+/// Whether a condition holds for any of a warp's rows.
+pub(super) fn any(rows: &Tile<bool>) -> Val<bool> {
+    rows.values().iter().fold(Val::from(false), |any, &holds| any | holds).warp_any()
+}
+
 impl Scores {
-    /// Two to the power of each score less its row's `shift`.
+    /// Each score less its row's level, where that is large. The difference of the two as `f32`s is exact, while the fused
+    /// multiplication of [`Self::powers`] would leave a level's rounding in the exponent.
+    fn lowered(&self, Levels { any_is_large, of_rows }: Levels) -> Self {
+        let lower = |value: Val<f32>, level: Val<f32>| {
+            is_large(level).select(times(times(value, self.scale.into()) - level, self.scale.recip().into()), value)
+        };
+        let values =
+            branch(any_is_large, |any| if any { self.values.zip(&of_rows(), lower) } else { self.values.clone() });
+        Self { values, ..self.clone() }
+    }
+
+    /// The exponential of each score less its row's `shift`, which is in units of ln 2.
     pub(super) fn powers(&self, shift: &Tile<f32>) -> Tile<f32> {
-        self.values.zip(shift, |value, shift| value.mul_add(self.factor, -shift).fast_exp2())
+        self.values.zip(shift, |value, shift| value.mul_add(self.scale * LOG2_E, -shift).fast_exp2())
     }
 
     /// The gradients of the scaled products, from the probabilities, their gradients before dropout's `boost`, and each

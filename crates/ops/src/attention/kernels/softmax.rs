@@ -1,23 +1,27 @@
 //! The online softmax: each row's running shift and sum, as tiles of keys go by.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{LN_2, LOG2_E};
 
-use warploom_runtime::lang::{Accumulator, Dim, Distribution, Tile, TileVar, Val, when};
+use warploom_runtime::lang::{Accumulator, Dim, Distribution, Tile, TileVar, Val, sync_warp, when};
 
-use super::scoring::Scores;
+use super::scoring::any;
 use crate::attention::score::times;
 
-/// How far a score may exceed its row's shift, in units of ln 2. A shift that seldom moves seldom rescales the output.
-const HEADROOM: f32 = 8.0;
+/// How far a score may exceed its row's shift. A shift that seldom moves seldom rescales the output.
+const HEADROOM: f32 = 8.0 * LN_2;
+/// From here on, in units of ln 2, neighbouring `f32`s are eight or more apart.
+const HUGE: f32 = (1 << 27) as f32;
 /// The narrowest piece of a tile of scores. Sums stay so wide until the end, and so need no shuffle before it.
 const PIECE: u32 = 8;
 
 pub(super) struct Softmax {
+    /// Like the scores, it lacks the late scale.
     shift: TileVar<f32>,
     sums: TileVar<f32>,
+    late_scale: Option<f32>,
 }
 
-/// Each row's sum of weights, each of which is two to the power of its score less the `shift`.
+/// Each row's sum of weights, each of which is the exponential of its score less the `shift`.
 #[derive(Clone)]
 pub(super) struct Totals {
     shift: Tile<f32>,
@@ -37,35 +41,63 @@ pub(super) fn finite(shift: Val<f32>) -> Val<f32> {
 }
 
 impl Softmax {
-    pub(super) fn new(scores: &Distribution) -> Self {
+    /// `late_scale` is the one that the scores still lack, [if any](crate::attention::problem::Layer::late_scale).
+    pub(super) fn new(scores: &Distribution, late_scale: Option<f32>) -> Self {
         let (rows, zeros) = (scores.reduced(Dim::Columns), Tile::filled(scores, 0.0));
         Self {
             shift: TileVar::new(&Tile::filled(&rows, f32::NEG_INFINITY)),
             sums: TileVar::new(&zeros.piece([0, 0], [scores.shape()[0], PIECE])),
+            late_scale,
         }
+    }
+
+    fn scale(&self) -> f32 {
+        self.late_scale.unwrap_or(1.0)
+    }
+
+    /// The exponential of a score less its shift.
+    fn weight(&self, value: Val<f32>, shift: Val<f32>) -> Val<f32> {
+        let Some(scale) = self.late_scale else { return (value - finite(shift)).fast_exp() };
+        // One fused instruction leaves the rounding of the shift's product in the exponent, where a huge one would
+        // overflow. A power of two has none, and there it moves the other scores by less than their last bit.
+        let (usual, exact) = (scale * LOG2_E, f32::from_bits(scale.to_bits() & f32::INFINITY.to_bits()));
+        let factor = shift.abs().lt(HUGE / usual).select(usual, exact);
+        value.mul_add(factor, -(finite(shift) * factor)).fast_exp2()
     }
 
     /// The weights of more keys. Where a shift moves, the `sums` of the earlier keys' values move with it, once they are
     /// `finished`.
-    pub(super) fn weigh(&self, scores: &Scores, sums: &Accumulator, finished: impl Fn()) -> Tile<f32> {
-        let (old, highest) = (self.shift.get(), fold(&scores.values, Val::max).reduce(Dim::Columns, Val::max));
-        let shift = (highest * scores.factor).zip(&old, |highest, old| highest.gt(old + HEADROOM).select(highest, old));
-        let weights = scores.powers(&shift.map(finite));
+    pub(super) fn weigh(&self, values: &Tile<f32>, sums: &Accumulator, finished: impl Fn()) -> Tile<f32> {
+        let (old, highest) = (self.shift.get(), fold(values, Val::max).reduce(Dim::Columns, Val::max));
+        let headroom = (HEADROOM / self.scale()).min(f32::MAX);
+        let passes = |highest: Val<f32>, old: Val<f32>| (highest - old).gt(headroom);
+        let shift = highest.zip(&old, |highest, old| passes(highest, old).select(highest, old));
+        let weights = values.zip(&shift, |value, shift| self.weight(value, shift));
         let added = fold(&weights, std::ops::Add::add);
         // A row that has seen nothing has nothing to correct.
-        let moves = old.zip(&shift, |old, shift| old.eq(f32::NEG_INFINITY).select(0.0, old - shift));
-        when(moves.values().iter().fold(Val::from(false), |any, by| any | by.ne(0.0)).warp_any(), || {
-            finished();
-            [&self.sums, sums].into_iter().for_each(|sums| sums.set(&(sums.get() * moves.fast_exp2())));
+        let has_moved = any(&highest.zip(&old, |highest, old| passes(highest, old) & old.ne(f32::NEG_INFINITY)));
+        let correction = |old: Val<f32>, shift: Val<f32>| {
+            old.eq(f32::NEG_INFINITY).select(1.0, times(old - shift, self.scale().into()).fast_exp())
+        };
+        // Added at once, the weights fill the time between their exponentials.
+        let earlier = self.sums.get();
+        self.sums.set(&(&earlier + &added));
+        // A warpgroup waits as one, so outside of the branches. The first ends a basic block, to whose start `ptxas` would
+        // move the wait, and its barrier keeps it a branch.
+        when(has_moved, || {
+            self.sums.set(&(&earlier * &old.zip(&shift, correction) + &added));
+            sync_warp();
         });
-        self.sums.set(&(self.sums.get() + added));
+        finished();
+        when(has_moved, || sums.set(&(sums.get() * old.zip(&shift, correction))));
         self.shift.set(&shift);
         weights
     }
 
     /// The totals so far. It then starts again, for other queries.
     pub(super) fn take(&self) -> Totals {
-        let totals = Totals { shift: self.shift.get(), sums: self.sums.get() };
+        let totals =
+            Totals { shift: self.shift.get().map(|shift| times(shift, self.scale().into())), sums: self.sums.get() };
         self.shift.set(&totals.shift.map(|_| f32::NEG_INFINITY.into()));
         self.sums.set(&totals.sums.map(|_| 0.0.into()));
         totals
@@ -78,7 +110,7 @@ impl Totals {
         let (shift, sum) = (self.shift.clone(), self.sums.sum(Dim::Columns));
         let own = Divisors { correction: shift.map(|_| Val::from(1.0)), shift, sum };
         let Some(sinks) = sinks else { return own };
-        own.joined(&[[&own.shift, &own.sum].map(Tile::clone), [sinks * LOG2_E, own.sum.map(|_| 1.0.into())]])
+        own.joined(&[[&own.shift, &own.sum].map(Tile::clone), [sinks, own.sum.map(|_| 1.0.into())]])
     }
 }
 
@@ -94,18 +126,19 @@ impl Divisors {
     /// large shift rounds it away.
     pub(super) fn joined(&self, all: &[[Tile<f32>; 2]]) -> Self {
         let highest = all[1..].iter().fold(all[0][0].clone(), |highest, [shift, _]| highest.max(shift));
-        let correction = |shift: &Tile<f32>| (shift - &highest.map(finite)).fast_exp2();
+        let correction = |shift: &Tile<f32>| (shift - &highest.map(finite)).map(Val::fast_exp);
         let corrected = |[shift, sum]: &[Tile<f32>; 2]| sum * &correction(shift);
         let sum = all[1..].iter().fold(corrected(&all[0]), |sum, other| sum + corrected(other));
         Self { correction: self.correction.zip(&correction(&self.shift), times), shift: highest, sum }
     }
 
-    /// What makes each row's weights probabilities, and its log-sum-exp in units of ln 2. A row that sees nothing has
-    /// zero and −∞.
-    pub(super) fn finish(&self) -> [Tile<f32>; 2] {
-        [
-            self.sum.zip(&self.correction, |sum, correction| sum.eq(0.0).select(0.0, correction * sum.fast_recip())),
-            self.shift.map(finite) + self.sum.fast_log2(),
-        ]
+    /// What makes each row's weights probabilities: zero if it sees nothing.
+    pub(super) fn factors(&self) -> Tile<f32> {
+        self.sum.zip(&self.correction, |sum, correction| sum.eq(0.0).select(0.0, correction * sum.fast_recip()))
+    }
+
+    /// Each row's log-sum-exp: −∞ if it sees nothing.
+    pub(super) fn logarithms(&self) -> Tile<f32> {
+        self.shift.zip(&self.sum, |shift, sum| shift + sum.fast_ln())
     }
 }
