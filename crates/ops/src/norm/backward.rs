@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 use warploom_runtime::lang::{Scalar, Val};
 use warploom_runtime::{Device, Result, Stream, ensure};
 
-use super::forward::moments;
-use super::problem::{Kind, Statistics};
+use super::problem::Kind;
+use super::statistics::{Statistics, share};
 use super::{NAME, Norm};
 use crate::reduce::Reducer;
 use crate::rows::{Mode, Operand, Pressure, Program, Spot};
@@ -16,7 +16,7 @@ use crate::{Activation, Real, Sink, Source};
 // The slots.
 const X: usize = 0;
 const GRADIENT: usize = 1;
-/// The mean, and then the variance.
+/// The mean, and then the inverse deviation.
 const STATISTICS: usize = 2;
 const WEIGHT: usize = 4;
 const OUT: usize = 5;
@@ -64,6 +64,12 @@ fn weighted<T: Real>(spot: Spot, value: Val<T::Wide>) -> Val<T::Wide> {
     spot.optional::<T, T::Wide>(WEIGHT).map_or(value, |weight| value * weight)
 }
 
+/// Those that an earlier kernel has found. The variance is not among them, nor needed.
+fn saved<T: Real>(spot: Spot) -> Statistics<T::Wide> {
+    let (mean, inverse) = spot.get(STATISTICS);
+    Statistics::new(mean, Val::default(), inverse)
+}
+
 impl Norm {
     /// A plan for its backward pass. It must have no activation, whose gradient the caller applies first.
     pub fn backward<T: Real>(self, device: &Device) -> Result<Backward<T>> {
@@ -75,26 +81,26 @@ impl Norm {
             self.activation
         );
         let read = |spot: Spot, slot| spot.read::<T, T::Wide>(slot);
-        let normalized = move |spot: Spot, statistics| self.normalizer(statistics)(read(spot, X));
+        let normalized = move |spot: Spot, statistics| self.normalized(read(spot, X), statistics);
         // What is left of a gradient without its parts along the normalised `x` and along the mean.
         let project = move |spot: Spot,
                             statistics: Statistics<T::Wide>,
                             gradient: Val<T::Wide>,
                             (along_x, along_mean): (Val<T::Wide>, Val<T::Wide>)| {
             let centered = if self.kind == Kind::Rms { gradient } else { gradient - along_mean };
-            normalized(spot, statistics).mul_add(-along_x, centered) * self.inverse_deviation(statistics.variance)
+            normalized(spot, statistics).mul_add(-along_x, centered) * statistics.inverse
         };
 
         let by_line = Program::new(NAME, device, Mode::Passes(Pressure::High), 2, move |row| {
             let (statistics, gradient) =
                 (self.statistics(row, |spot| read(spot, X)), |spot: Spot| weighted::<T>(spot, read(spot, GRADIENT)));
-            row.set(STATISTICS, 0, statistics.pair());
+            row.set(STATISTICS, 0, (statistics.mean(), statistics.inverse));
             let (along_x, along_mean) = row.reduce(
                 (Val::default(), Val::default()),
                 |a, b| (a.0 + b.0, a.1 + b.1),
                 |spot| (gradient(spot) * normalized(spot, statistics), gradient(spot)),
             );
-            let share = row.width().cast::<T::Wide>().recip();
+            let share = share::<T::Wide>(row);
             row.each(|spot| {
                 spot.set(
                     OUT,
@@ -109,11 +115,7 @@ impl Norm {
             || (Val::<T::Wide>::default(), Val::<T::Wide>::default(), Val::<u64>::default()),
             |a, b| (a.0 + b.0, a.1 + b.1, a.2 + b.2),
             move |spot| {
-                (
-                    read(spot, GRADIENT) * normalized(spot, Statistics::new(spot.get(STATISTICS))),
-                    read(spot, GRADIENT),
-                    Val::from(1u64),
-                )
+                (read(spot, GRADIENT) * normalized(spot, saved::<T>(spot)), read(spot, GRADIENT), Val::from(1u64))
             },
             |(weight, bias, count)| {
                 (weight.cast::<T>(), bias.cast::<T>(), weight / count.cast::<T::Wide>(), bias / count.cast::<T::Wide>())
@@ -121,8 +123,7 @@ impl Norm {
         );
         let by_element = Program::new(NAME, device, Mode::Pointwise, 2, move |row| {
             row.each(|spot| {
-                let projected =
-                    project(spot, Statistics::new(spot.get(STATISTICS)), read(spot, GRADIENT), spot.get(PROJECTIONS));
+                let projected = project(spot, saved::<T>(spot), read(spot, GRADIENT), spot.get(PROJECTIONS));
                 spot.set(OUT, weighted::<T>(spot, projected).cast::<T>());
             });
         });
@@ -130,7 +131,7 @@ impl Norm {
             norm: self,
             by_line,
             parameters,
-            moments: moments::<T>(device),
+            moments: self.moments::<T>(device, |spot| spot.read::<T, T::Wide>(X)),
             by_element,
             workspace: RowWorkspace::default(),
             element: PhantomData,
@@ -179,7 +180,7 @@ impl<T: Real> Backward<T> {
                     shape,
                     line,
                     &[slots[X].clone(), None],
-                    &slots[STATISTICS..WEIGHT],
+                    &[slots[STATISTICS].clone(), None, slots[STATISTICS + 1].clone()],
                 )?;
             } else {
                 // In place, the gradient is needed once more, so only the statistics are written yet.

@@ -2,14 +2,15 @@
 
 use std::marker::PhantomData;
 
-use warploom_runtime::lang::{Element, Scalar, Val};
+use warploom_runtime::lang::{Element, Float, Scalar, Val};
 use warploom_runtime::{Device, Result, Stream, ensure};
 
 use super::extras::Exchanged::{Given, Wanted};
-use super::problem::{Kind, Statistics};
+use super::problem::Kind;
+use super::statistics::Statistics;
 use super::{Extras, NAME, Norm};
 use crate::elementwise::{quantize, scale_of};
-use crate::reduce::{Moments, Reducer};
+use crate::reduce::Reducer;
 use crate::rows::{Mode, Operand, Pressure, Program, Spot};
 use crate::workspace::RowWorkspace;
 use crate::{Real, Sink, Source};
@@ -25,7 +26,9 @@ const GIVEN_SCALE: usize = 6;
 const SCALES: usize = 7;
 /// The mean, and then the variance.
 const GIVEN_STATISTICS: usize = 8;
-const STATISTICS: usize = 10;
+/// Their inverse deviation, where batch norm has found them itself.
+const INVERSE: usize = 10;
+const STATISTICS: usize = 11;
 
 /// A [`Norm`] from `T`s to `O`s on a device.
 #[derive(Debug)]
@@ -44,16 +47,14 @@ fn input<T: Real>(spot: Spot) -> Val<T::Wide> {
     spot.optional::<T, T::Wide>(RESIDUAL).into_iter().fold(spot.read::<T, T::Wide>(X), |x, residual| x + residual)
 }
 
-/// The reduction of the inputs, in the first two slots, to their mean and variance.
-pub(super) fn moments<T: Real>(device: &Device) -> Reducer {
-    let finish = |(count, mean, squares): (_, Val<T::Wide>, Val<T::Wide>)| (mean, squares / count);
-    Reducer::new(NAME, device, [2, 2], Default::default, Moments::combine, |spot| Moments::of(input::<T>(spot)), finish)
-}
-
 impl Norm {
+    fn given<W: Float>(self, (mean, variance): (Val<W>, Val<W>), inverse: Option<Val<W>>) -> Statistics<W> {
+        Statistics::new(mean, variance, inverse.unwrap_or_else(|| self.inverse_deviation(variance)))
+    }
+
     /// The output before it is rounded.
     fn result<T: Real>(self, spot: Spot, statistics: Statistics<T::Wide>) -> Val<T::Wide> {
-        let normalized = self.normalizer(statistics)(input::<T>(spot));
+        let normalized = self.normalized(input::<T>(spot), statistics);
         self.activation.of(match (spot.optional::<T, T::Wide>(WEIGHT), spot.optional::<T, T::Wide>(BIAS)) {
             (Some(weight), Some(bias)) => normalized.mul_add(weight, bias),
             (Some(weight), None) => normalized * weight,
@@ -71,13 +72,13 @@ impl Norm {
     /// A plan for its forward pass. `O` is `T` unless the output is quantised or widened.
     pub fn build<T: Real, O: Element>(self, device: &Device) -> Result<Plan<T, O>> {
         self.validate()?;
-        let by_line = Program::new(NAME, device, Mode::Passes(Pressure::Usual), 2, move |row| {
+        let by_line = Program::new(NAME, device, Mode::Passes(Pressure::Retrying), 2, move |row| {
             let statistics = if row.has(GIVEN_STATISTICS) {
-                Statistics::new(row.get(GIVEN_STATISTICS, 0))
+                self.given(row.get(GIVEN_STATISTICS, 0), row.has(INVERSE).then(|| row.get(INVERSE, 0)))
             } else {
                 self.statistics(row, input::<T>)
             };
-            row.set(STATISTICS, 0, statistics.pair());
+            row.set(STATISTICS, 0, (statistics.mean(), statistics.variance));
             let scale = row.has(SCALES).then(|| {
                 scale_of::<O>(row.reduce(0.0.into(), Val::max, |spot| self.result::<T>(spot, statistics).abs().cast()))
             });
@@ -85,12 +86,13 @@ impl Norm {
             row.each(|spot| self.write::<T, O>(spot, statistics, scale));
         });
         let by_element = Program::new(NAME, device, Mode::Pointwise, 2, move |row| {
-            row.each(|spot| self.write::<T, O>(spot, Statistics::new(spot.get(GIVEN_STATISTICS)), None));
+            let given = |spot: Spot| self.given(spot.get(GIVEN_STATISTICS), spot.optional::<T::Wide, _>(INVERSE));
+            row.each(|spot| self.write::<T, O>(spot, given(spot), None));
         });
         Ok(Plan {
             norm: self,
             by_line,
-            moments: moments::<T>(device),
+            moments: self.moments::<T>(device, input::<T>),
             by_element,
             workspace: RowWorkspace::default(),
             types: PhantomData,
@@ -122,7 +124,7 @@ impl<T: Real, O: Element> Plan<T, O> {
             O::TYPE
         );
         let lines = self.norm.lines(&out.shape)?;
-        let mut slots: [Option<Operand>; 12] = Default::default();
+        let mut slots: [Option<Operand>; 13] = Default::default();
         slots[X] = Some(lines.full("x", x.into().or(NAME, &out)?)?);
         slots[RESIDUAL] = residual
             .map(|residual| lines.full("the residual", residual.or(NAME, sum.as_ref().unwrap_or(&out))?))
@@ -162,10 +164,11 @@ impl<T: Real, O: Element> Plan<T, O> {
         if self.norm.kind != Kind::Batch || slots[GIVEN_STATISTICS].is_some() {
             return finish(&slots);
         }
-        workspace.lines.tensors(stream, &[T::Wide::TYPE; 2], &line.without(shape), |own| {
-            let mut slots: [Option<Operand>; 12] = slots;
+        workspace.lines.tensors(stream, &[T::Wide::TYPE; 3], &line.without(shape), |own| {
+            let mut slots: [Option<Operand>; 13] = slots;
             for (index, own) in own.into_iter().enumerate() {
-                slots[GIVEN_STATISTICS + index] = slots[STATISTICS + index].take().or(Some(own));
+                slots[GIVEN_STATISTICS + index] =
+                    slots.get_mut(STATISTICS + index).and_then(Option::take).or(Some(own));
             }
             self.moments.run(stream, workspace, shape, line, &slots[..WEIGHT], &slots[GIVEN_STATISTICS..STATISTICS])?;
             finish(&slots)

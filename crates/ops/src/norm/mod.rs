@@ -18,6 +18,7 @@ mod extras;
 mod forward;
 mod problem;
 pub mod reference;
+mod statistics;
 
 pub use backward::{Backward, Gradients};
 pub use extras::Extras;

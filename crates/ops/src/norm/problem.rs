@@ -1,11 +1,10 @@
 //! The description of a norm, and which elements it normalises together.
 
-use warploom_runtime::lang::{Float, Val};
 use warploom_runtime::{Result, ensure};
 
 use super::NAME;
 use crate::Activation;
-use crate::rows::{Axes, Dims, Operand, Row, Spot};
+use crate::rows::{Axes, Dims, Operand};
 
 /// A norm. [`build`](Self::build) and [`backward`](Self::backward) make plans of it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -122,60 +121,6 @@ impl Norm {
             grouped.insert(axis, groups);
         }
         Ok(Lines { given: shape.into(), shape: grouped, line, weighted, split })
-    }
-
-    /// The mean of a line of `value`s, as two terms that are subtracted in turn, and its variance about that.
-    ///
-    /// The second term takes up the rounding of the first, which matters where the mean is far larger than the spread.
-    pub(super) fn statistics<W: Float>(&self, row: &Row, value: impl Fn(Spot) -> Val<W>) -> Statistics<W> {
-        let (zero, share) = (Val::default(), row.width().cast::<W>().recip());
-        if self.kind == Kind::Rms {
-            return Statistics {
-                mean: [zero; 2],
-                variance: row.reduce(zero, |a, b| a + b, |spot| value(spot) * value(spot)) * share,
-            };
-        }
-        let mean = row.reduce(zero, |a, b| a + b, &value) * share;
-        let (sum, squares) = row.reduce(
-            (zero, zero),
-            |a, b| (a.0 + b.0, a.1 + b.1),
-            |spot| {
-                let distance = value(spot) - mean;
-                (distance, distance * distance)
-            },
-        );
-        let rest = sum * share;
-        Statistics { mean: [mean, rest], variance: (squares * share - rest * rest).relu() }
-    }
-
-    /// 1 / √(variance + eps).
-    pub(super) fn inverse_deviation<W: Float>(&self, variance: Val<W>) -> Val<W> {
-        (variance + Val::nearest(self.eps)).sqrt().recip()
-    }
-
-    /// The function that normalises an element of a line with these statistics.
-    pub(super) fn normalizer<W: Float>(
-        self,
-        Statistics { mean, variance }: Statistics<W>,
-    ) -> impl Fn(Val<W>) -> Val<W> {
-        let scale = self.inverse_deviation(variance);
-        move |x| if self.kind == Kind::Rms { x * scale } else { (x - mean[0]).mul_add(scale, -mean[1] * scale) }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Statistics<W> {
-    pub(super) mean: [Val<W>; 2],
-    pub(super) variance: Val<W>,
-}
-
-impl<W: Float> Statistics<W> {
-    pub(super) fn new((mean, variance): (Val<W>, Val<W>)) -> Self {
-        Self { mean: [mean, Val::default()], variance }
-    }
-
-    pub(super) fn pair(self) -> (Val<W>, Val<W>) {
-        (self.mean[0] + self.mean[1], self.variance)
     }
 }
 

@@ -24,6 +24,12 @@ pub trait Reduction<T: Element, O: Element>: Send + Sync + 'static {
     /// The state of both. It must be associative and commutative, rounding aside.
     fn combine(&self, a: Self::State, b: Self::State) -> Self::State;
 
+    /// For a state with parts that are seldom needed: the same with those guessed from the others, and whether that is right.
+    /// The kernel then does not compute them, but goes over a line again if the guess for its total is wrong.
+    fn abridge(&self, _state: Self::State) -> Option<(Self::State, Val<bool>)> {
+        None
+    }
+
     /// The result.
     fn finish(&self, state: Self::State) -> Val<O>;
 }
@@ -78,8 +84,6 @@ simple! {
     AbsMax for [Number<Wide: Signed>], false: Val::default(), Val::abs, Val::max, |greatest| greatest;
     /// The sum of the magnitudes.
     L1 for [Number<Wide: Signed>], false: Val::default(), Val::abs, |a, b| a + b, |sum| sum;
-    /// The root of the sum of the squares.
-    L2 for [Real], false: Val::default(), |x| x * x, |a, b| a + b, Val::sqrt;
 }
 
 /// The mean. That of no elements is NaN.
@@ -103,53 +107,6 @@ impl<T: Real, O: Element> Reduction<T, O> for Mean {
 
     fn finish(&self, (sum, count): Self::State) -> Val<O> {
         (sum / count.cast::<T::Wide>()).cast()
-    }
-}
-
-/// A count, a mean, and the sum of the squared distances from it.
-pub(crate) struct Moments;
-
-impl Moments {
-    pub(crate) fn of<W: Float>(x: Val<W>) -> (Val<W>, Val<W>, Val<W>) {
-        // The difference is zero, but for a NaN or an infinity, which have no variance.
-        (Val::nearest(1.0), x, x * Val::default())
-    }
-
-    /// Chan, Golub and LeVeque's update, which a large mean does not disturb.
-    pub(crate) fn combine<W: Float>(
-        a: (Val<W>, Val<W>, Val<W>),
-        b: (Val<W>, Val<W>, Val<W>),
-    ) -> (Val<W>, Val<W>, Val<W>) {
-        let (count, distance) = (a.0 + b.0, b.1 - a.1);
-        let shift = distance * (b.0 / count.max(Val::nearest(1.0)));
-        (count, a.1 + shift, shift.mul_add(distance * a.0, a.2 + b.2))
-    }
-}
-
-/// The sum of the squared distances from the mean, over the count less `correction`.
-#[derive(Clone, Copy, Debug)]
-pub struct Variance {
-    /// 0 for a whole population, as in NumPy, and 1 for a sample, as in PyTorch.
-    pub correction: u32,
-}
-
-impl<T: Real, O: Element> Reduction<T, O> for Variance {
-    type State = (Val<T::Wide>, Val<T::Wide>, Val<T::Wide>);
-
-    fn identity(&self) -> Self::State {
-        Default::default()
-    }
-
-    fn lift(&self, x: Val<T>, _: Val<u64>) -> Self::State {
-        Moments::of(x.cast())
-    }
-
-    fn combine(&self, a: Self::State, b: Self::State) -> Self::State {
-        Moments::combine(a, b)
-    }
-
-    fn finish(&self, (count, _, squares): Self::State) -> Val<O> {
-        (squares / (count - Val::nearest(self.correction.into())).relu()).cast()
     }
 }
 
@@ -217,6 +174,10 @@ impl<T: Float, O: Element, R: Reduction<T, O>> Reduction<T, O> for IgnoreNan<R> 
 
     fn combine(&self, a: Self::State, b: Self::State) -> Self::State {
         (self.0.combine(a.0, b.0), a.1 | b.1)
+    }
+
+    fn abridge(&self, (state, counted): Self::State) -> Option<(Self::State, Val<bool>)> {
+        self.0.abridge(state).map(|(state, is_right)| ((state, counted), is_right))
     }
 
     fn finish(&self, (state, counted): Self::State) -> Val<O> {

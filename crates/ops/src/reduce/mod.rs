@@ -5,15 +5,17 @@
 mod kinds;
 mod reducer;
 mod scan;
+mod squares;
 mod top_k;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-pub(crate) use kinds::Moments;
-pub use kinds::{AbsMax, ArgMax, ArgMin, IgnoreNan, L1, L2, Max, Mean, Min, Product, Reduction, Sum, Variance};
-pub(crate) use reducer::Reducer;
+pub use kinds::{AbsMax, ArgMax, ArgMin, IgnoreNan, L1, Max, Mean, Min, Product, Reduction, Sum};
+pub(crate) use reducer::{Reducer, Steps};
 pub use scan::PrefixSum;
+pub use squares::{L2, Variance};
+pub(crate) use squares::{Moments, leeway};
 pub use top_k::TopK;
 use warploom_runtime::lang::{Element, Val, ir};
 use warploom_runtime::{Device, Result, Stream, ensure};
@@ -49,17 +51,14 @@ impl<T: Element, O: Element> Reduce<T, O> {
     /// A plan for a device: of one of this module's reductions, or of your own.
     pub fn new<R: Reduction<T, O>>(device: &Device, reduction: R) -> Self {
         let reduction = Arc::new(reduction);
-        let [a, b, c, d] = [(); 4].map(|()| reduction.clone());
+        let [a, b, c, d, e] = [(); 5].map(|()| reduction.clone());
         let lift = move |spot: Spot| c.lift(spot.get(0), if R::GIVES_PLACES { spot.get(1) } else { Val::default() });
-        let reducer = Reducer::new(
-            NAME,
-            device,
-            [1, 2],
-            move || a.identity(),
-            move |x, y| b.combine(x, y),
-            lift,
-            move |state| d.finish(state),
-        );
+        let steps = Steps {
+            identity: move || a.identity(),
+            combine: move |x, y| b.combine(x, y),
+            abridge: move |state| e.abridge(state),
+        };
+        let reducer = Reducer::abridging(NAME, device, [1, 2], steps, lift, move |state| d.finish(state));
         Self {
             reducer,
             workspace: RowWorkspace::default(),

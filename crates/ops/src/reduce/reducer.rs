@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use warploom_runtime::lang::Val;
 use warploom_runtime::lang::ir::Type;
 use warploom_runtime::{Device, Result, Stream};
 
@@ -21,6 +22,13 @@ pub(super) fn parts_for(problem: &Problem, device: &Device) -> usize {
     wanted.min(problem.width().saturating_mul(side_by_side) / MIN_ELEMENTS).max(1)
 }
 
+/// The methods of a [`Reduction`](super::Reduction) that have these names.
+pub(crate) struct Steps<I, C, A> {
+    pub(crate) identity: I,
+    pub(crate) combine: C,
+    pub(crate) abridge: A,
+}
+
 #[derive(Debug)]
 pub(crate) struct Reducer {
     /// Its slots are the inputs, the parts' states, and the outputs, with only one of the last two filled.
@@ -31,25 +39,44 @@ pub(crate) struct Reducer {
 }
 
 impl Reducer {
-    /// `value` reads so many `slots` of inputs, of which the first `inputs` are read in full. `finish` gives the outputs.
+    /// Of the slots of inputs, `counts` has those read in full, and all that `value` reads. `finish` gives the outputs.
     pub(crate) fn new<V: Values, O: Values>(
         name: &'static str,
         device: &Device,
-        [inputs, slots]: [usize; 2],
+        counts: [usize; 2],
         identity: impl Fn() -> V + Send + Sync + 'static,
         combine: impl Fn(V, V) -> V + Send + Sync + 'static,
         value: impl Fn(Spot) -> V + Send + Sync + 'static,
         finish: impl Fn(V) -> O + Send + Sync + 'static,
     ) -> Self {
-        let (state, shared) = (V::types(), Arc::new((identity, combine, finish)));
+        Self::abridging(name, device, counts, Steps { identity, combine, abridge: |_| None }, value, finish)
+    }
+
+    /// The same for a state that can be abridged.
+    pub(crate) fn abridging<V: Values, O: Values>(
+        name: &'static str,
+        device: &Device,
+        [inputs, slots]: [usize; 2],
+        steps: Steps<
+            impl Fn() -> V + Send + Sync + 'static,
+            impl Fn(V, V) -> V + Send + Sync + 'static,
+            impl Fn(V) -> Option<(V, Val<bool>)> + Send + Sync + 'static,
+        >,
+        value: impl Fn(Spot) -> V + Send + Sync + 'static,
+        finish: impl Fn(V) -> O + Send + Sync + 'static,
+    ) -> Self {
+        let (state, shared) = (V::types(), Arc::new((steps, finish)));
         let (words, again) = (state.len(), shared.clone());
         let first = Program::new(name, device, Mode::Parts, inputs, move |row| {
-            let (identity, combine, finish) = &*shared;
-            let total = row.reduce(identity(), combine, &value);
+            let (Steps { identity, combine, abridge }, finish) = &*shared;
+            let abridge = |state| abridge(state).filter(|_| !row.is_careful());
+            let shorten = |state| abridge(state).map_or(state, |(state, _)| state);
+            let total = row.reduce(identity(), |a, b| shorten(combine(a, b)), |spot| shorten(value(spot)));
+            abridge(total).inspect(|&(_, is_right)| row.put_off(!is_right));
             if row.has(slots) { row.set(slots, row.part(), total) } else { row.set(slots + words, 0, finish(total)) }
         });
         let second = Program::new(name, device, Mode::Parts, words, move |row| {
-            let (identity, combine, finish) = &*again;
+            let (Steps { identity, combine, .. }, finish) = &*again;
             row.set(words, 0, finish(row.reduce(identity(), combine, |spot| spot.get(0))));
         });
         Self { first, second, state }

@@ -98,10 +98,11 @@ impl<'a> Chunk<'a> {
         self.loaded.borrow()[&slot][index as usize]
     }
 
-    /// Stores all that was set.
-    pub(super) fn flush(&self) {
+    /// Stores all that was set, or else drops it.
+    pub(super) fn flush(&self, is_kept: Val<bool>) {
         for (slot, elements) in self.unstored.take() {
-            let (places, bits): (Vec<_>, Vec<_>) = elements.into_iter().unzip();
+            let (places, bits): (Vec<_>, Vec<_>) =
+                elements.into_iter().map(|((at, wanted), bits)| ((at, wanted & is_kept), bits)).unzip();
             with_bits!(self.slot(slot).class.ty, Bits => {
                 self.view::<Bits>(slot).store_many(&places, &bits.into_iter().map(Val::cast).collect::<Vec<_>>());
             });

@@ -1,6 +1,8 @@
 //! Combining values among the threads of a row: by shuffles in a warp, and through shared memory across warps and blocks.
 
-use warploom_runtime::lang::{InOut, Val, WARP, cluster_rank, shared, sync_cluster, when};
+use warploom_runtime::lang::{
+    InOut, Val, WARP, cluster_rank, shared, sync_block, sync_cluster, thread_index, warp_index, when,
+};
 
 use super::kernel::Frame;
 use super::values::{select, with_bits};
@@ -74,6 +76,21 @@ pub(super) fn across_warps<V: Values>(frame: &Frame, of_warp: V, combine: &impl 
         let share = (1..warps / readers).fold(read(first), |total, turn| combine(total, read(first + turn * readers)));
         team.butterfly(readers, share, combine)
     })
+}
+
+/// Whether a condition holds for any row that shares a shuffle or a barrier with this one.
+pub(super) fn any_row(frame: &Frame, condition: Val<bool>) -> Val<bool> {
+    let geometry = frame.geometry;
+    let (of_warp, warps) = (condition.warp_any(), (geometry.threads * geometry.rows).div_ceil(WARP));
+    // The warps of one row end a reduction in the same way, and so agree.
+    if geometry.rows == 1 || Team::of(frame).warps * geometry.cluster == 1 {
+        return of_warp;
+    }
+    // The blocks of a cluster have the same rows, and agree likewise.
+    let board: InOut<u32> = shared([warps]);
+    when((thread_index() % WARP).eq(0), || board.store(warp_index(), of_warp.cast::<u32>()));
+    sync_block();
+    board.load(thread_index() % WARP % warps).ne(0).warp_any()
 }
 
 /// The combination of the values of the row's earlier threads, and of all. It may be called in a loop.

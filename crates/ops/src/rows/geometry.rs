@@ -28,6 +28,8 @@ pub(crate) enum Mode {
 pub(crate) enum Pressure {
     Low,
     Usual,
+    /// The usual, and a few more for the rows that it may [put off](super::Row::put_off).
+    Retrying,
     High,
 }
 

@@ -2,10 +2,11 @@
 
 use warploom_runtime::Binder;
 use warploom_runtime::lang::{
-    self, MAX_EXTENT, Parameter, Target, Val, await_cluster_start, block_index, ir, overlap_launch, set_block,
-    set_blocks_per_sm, set_cluster, set_grid, thread_index,
+    self, DeviceIterator, MAX_EXTENT, Parameter, Target, Val, await_cluster_start, block_index, ir, overlap_launch,
+    range, set_block, set_blocks_per_sm, set_cluster, set_grid, thread_index, when,
 };
 
+use super::exchange::any_row;
 use super::geometry::{Class, Geometry, Step};
 use super::program::Body;
 use super::{MAX_LINE, Problem, Row};
@@ -91,6 +92,24 @@ impl Slot {
     }
 }
 
+/// Runs `body` again for those of a thread's `own` rows that it has [put off](Row::put_off).
+fn retry(frame: &Frame, own: &[Row], number: impl Fn(Val<u32>) -> Val<u32>, body: &Body) {
+    let bits = own.iter().rev().fold(Val::from(0u32), |bits, row| bits << 1 | row.is_put_off().cast::<u32>());
+    if bits.constant() == Some(0) {
+        return;
+    }
+    when(any_row(frame, bits.ne(0)), || {
+        // Rows that meet at barriers have one turn, so no turn waits for the last one's readers.
+        range(0, own.len() as u32).for_each(|repeat| {
+            // By way of the choice, its addresses are not the first try's, which would then hold registers to the end.
+            let is_put_off = (bits >> repeat & 1).ne(0);
+            let row = Row::new(frame, is_put_off.select(number(repeat), 0), is_put_off, true);
+            body(&row);
+            row.flush();
+        });
+    });
+}
+
 pub(super) fn trace(
     name: &str,
     target: Target,
@@ -134,13 +153,15 @@ pub(super) fn trace(
         unsafe { overlap_launch() };
         let first = group.min(groups) * per_block + side * chunk[0];
         // All loads come before any store, which could alias them and so hold them back.
+        let number = |repeat: Val<u32>| first + repeat * (rows * chunk[0]);
         let own: Vec<_> = (0..repeats)
-            .map(|repeat| first + repeat * rows * chunk[0])
-            .map(|row| Row::new(&frame, row, row.lt(total)))
+            .map(|repeat| number(repeat.into()))
+            .map(|row| Row::new(&frame, row, row.lt(total), false))
             .collect();
         await_cluster_start();
         own.iter().for_each(body);
         own.iter().for_each(Row::flush);
+        retry(&frame, &own, number, body);
     });
     program.map(lang::Program::into_ir)
 }

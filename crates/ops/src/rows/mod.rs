@@ -28,6 +28,5 @@ pub(crate) use program::Program;
 pub(crate) use row::{Carried, Row};
 pub use source::{InPlace, Sink, Source};
 pub use survey::{RowSurvey, tune_rows};
-use values::Word;
 pub use values::{Number, Real, Values};
-pub(crate) use values::{exp, select};
+pub(crate) use values::{Word, exp, select};

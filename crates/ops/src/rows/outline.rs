@@ -50,7 +50,7 @@ impl Outline {
             held.map(|operand| operand.ty.widened().bytes() as usize).sum::<usize>().max(4) * chunk[0] * chunk[1];
         let most = match mode {
             // Beside a peeled line, weights are read element by element, which takes registers too.
-            Mode::Passes(pressure) if pressure == Pressure::High || peels && pressure == Pressure::Usual => {
+            Mode::Passes(pressure) if pressure == Pressure::High || peels && pressure != Pressure::Low => {
                 (HELD_BYTES * 3 / 4 / held_bytes).clamp(1, 24)
             }
             Mode::Ordered => (HELD_BYTES / held_bytes).clamp(1, 8),
@@ -125,12 +125,17 @@ impl Outline {
         let small = vectors.div_ceil(BLOCK * (most * 5 / 8).max(1));
         let is_small = self.mode == Mode::Passes(Pressure::Low) && cluster > 2 && small <= max_cluster;
         cluster = if is_small { small } else { cluster };
+        let Geometry { axes, ref classes, peels, across_rows, .. } = self.geometry;
+        let is_short = cluster == 1 && vectors <= threads * usual;
+        let is_plain = is_short && axes == [1, 1] && classes.iter().flatten().count() <= 4 && !peels && !across_rows;
         let blocks = match self.mode {
             _ if threads > BLOCK => 1,
             _ if is_small => 4,
             Mode::Passes(Pressure::Low) if cluster > 1 => 3,
-            Mode::Passes(Pressure::Usual)
-                if cluster > 1 && vectors > threads * cluster * most && !self.geometry.peels =>
+            // Left to itself, the assembler would give up a block for those few registers.
+            Mode::Passes(Pressure::Retrying) if is_plain => 3,
+            Mode::Passes(Pressure::Usual | Pressure::Retrying)
+                if cluster > 1 && vectors > threads * cluster * most && !peels =>
             {
                 3
             }

@@ -1,5 +1,7 @@
 //! One row, as an operator's closure sees it.
 
+use std::cell::Cell;
+
 use warploom_runtime::lang::{DeviceIterator, Val, Var, cluster_rank, range};
 
 use super::chunk::Chunk;
@@ -19,8 +21,13 @@ pub(crate) struct Row<'a> {
     thread: Val<u32>,
     /// Unless it streams, all its chunks; else only the one for the ends of a peeled line.
     held: Vec<Chunk<'a>>,
+    /// If it streams, the chunks that a thread has of each span.
+    streamed: Option<u32>,
     /// The values that the row has one of.
     own: Chunk<'a>,
+    /// Whether what it sets is stored.
+    is_kept: Cell<Val<bool>>,
+    is_careful: bool,
 }
 
 /// Sets a variable to the bits given, or else reads it.
@@ -58,7 +65,8 @@ fn tree<V: Copy>(values: &[V], combine: &impl Fn(V, V) -> V) -> V {
 }
 
 impl<'a> Row<'a> {
-    pub(super) fn new(frame: &'a Frame<'a>, row: Val<u32>, exists: Val<bool>) -> Self {
+    /// A careful one has a chunk at a time, so as to need no more registers than the first try.
+    pub(super) fn new(frame: &'a Frame<'a>, row: Val<u32>, exists: Val<bool>, is_careful: bool) -> Self {
         let geometry = frame.geometry;
         let ([row_axes, line_axes], vector) = (geometry.axes, geometry.chunk[1]);
         let thread = cluster_rank() * geometry.threads + frame.thread;
@@ -94,16 +102,28 @@ impl<'a> Row<'a> {
         {
             *start = *start & !(slot.alignment - 1);
         }
-        let mut row =
-            Self { frame, starts, first, count, thread, held, own: Chunk::new(frame, origins, [1, 1], exists) };
-        if !geometry.streams {
-            row.held.extend(row.chunks(0.into()));
+        let streamed = if is_careful { Some(1) } else { geometry.streams.then_some(geometry.chunks) };
+        let own = Chunk::new(frame, origins, [1, 1], exists);
+        let mut row = Self {
+            frame,
+            starts,
+            first,
+            count,
+            thread,
+            held,
+            streamed,
+            own,
+            is_kept: Cell::new(true.into()),
+            is_careful,
+        };
+        if streamed.is_none() {
+            row.held.extend(row.chunks(0.into(), geometry.chunks));
         }
         row
     }
 
-    /// This thread's chunks of the span at `offset`.
-    fn chunks(&self, offset: Val<u32>) -> Vec<Chunk<'a>> {
+    /// So many chunks of this thread, of the span at `offset`.
+    fn chunks(&self, offset: Val<u32>, count: u32) -> Vec<Chunk<'a>> {
         let (frame, geometry) = (self.frame, self.frame.geometry);
         let (row_axes, vector) = (geometry.axes[0], geometry.chunk[1]);
         let mut extents = frame.extents[row_axes..].to_vec();
@@ -122,24 +142,24 @@ impl<'a> Row<'a> {
             )
             .with_inputs()
         };
-        (0..geometry.chunks).map(chunk).collect()
+        (0..count).map(chunk).collect()
     }
 
     /// Calls `visit` with the chunks that are held, and then, if it streams, with those of each span in a loop.
     fn spans(&self, visit: impl Fn(&[Chunk])) {
         visit(&self.held);
-        if self.frame.geometry.streams {
-            let span = self.frame.geometry.span();
+        if let Some(count) = self.streamed {
+            let span = self.frame.geometry.span() / self.frame.geometry.chunks * count;
             range(0, self.frame.length).step_by(span).for_each(|offset| {
-                let chunks = self.chunks(offset);
+                let chunks = self.chunks(offset, count);
                 visit(&chunks);
-                chunks.iter().for_each(Chunk::flush);
+                chunks.iter().for_each(|chunk| chunk.flush(self.is_kept.get()));
             });
         }
     }
 
     pub(super) fn flush(&self) {
-        self.held.iter().chain([&self.own]).for_each(Chunk::flush);
+        self.held.iter().chain([&self.own]).for_each(|chunk| chunk.flush(self.is_kept.get()));
     }
 
     /// Whether a slot has an operand.
@@ -221,9 +241,24 @@ impl<'a> Row<'a> {
     pub(crate) fn repeat(&self, count: Val<u32>, turn: impl Fn(Val<u32>)) {
         range(0, count).for_each(|index| {
             turn(index);
-            self.own.flush();
+            self.own.flush(self.is_kept.get());
             exchange::finish(self.frame);
         });
+    }
+
+    /// Whether this is the second try of a row that was [put off](Self::put_off).
+    pub(crate) fn is_careful(&self) -> bool {
+        self.is_careful
+    }
+
+    /// Where a quick way has failed: the row then writes nothing, and the closure runs for it again when all else is done.
+    /// That costs the other rows only a vote. It must come before any pass that writes, and outside of any loop.
+    pub(crate) fn put_off(&self, has_failed: Val<bool>) {
+        self.is_kept.set(!(has_failed & self.own.present));
+    }
+
+    pub(super) fn is_put_off(&self) -> Val<bool> {
+        !self.is_kept.get()
     }
 
     /// The extent of a slot's free axis.

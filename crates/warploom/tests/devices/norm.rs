@@ -15,13 +15,20 @@ const EPS: f64 = 1e-5;
 const SINGLE: [f64; 2] = [2e-6, 4e-6];
 
 pub fn add(suite: &mut Suite) {
-    add!(suite.targets(&[Target::SM_80, Target::SM_90A]), layer_and_rms_norm_are_right_at_every_width);
+    add!(
+        suite.targets(&[Target::SM_80, Target::SM_90A]),
+        layer_and_rms_norm_are_right_at_every_width,
+        squares_may_overflow_at_every_width
+    );
     add!(
         suite.both(),
         each_norm_fuses_a_residual_and_an_activation,
         batch_norm_gives_and_takes_statistics,
         a_large_mean_costs_no_accuracy,
         hard_values_are_right,
+        each_norm_and_its_gradients_take_huge_values,
+        equal_values_give_zeros_at_any_magnitude,
+        squares_may_pass_either_end_of_their_type,
         the_output_can_be_quantised,
         gradients_match_differences,
         groups_may_have_no_channels,
@@ -155,6 +162,80 @@ fn hard_values_are_right(device: &Device) -> Outcome {
         plan.run(stream, InPlace, Extras::new(), &mut stream.zeros(shape)?)?;
     }
     Ok(stream.synchronize()?)
+}
+
+/// Every other row is huge, and leaves the bits of its neighbours as they were.
+fn squares_may_overflow_at_every_width(device: &Device) -> Outcome {
+    let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(7));
+    let plans = [(Norm::layer().build::<f32, f32>(device)?, true), (Norm::rms().build(device)?, false)];
+    for (index, width) in WIDTHS.into_iter().enumerate() {
+        let (plan, centered) = &plans[(index + usize::from(device.target() == Target::SM_80)) % 2];
+        let (shape, lie) = ([rows_for(width).min(70), width], if index % 3 == 1 { Lie::Reversed } else { Lie::Dense });
+        let run = |magnitudes: [f64; 4], mut rng: Rng| {
+            let mut x = Array::new(stream, shape, lie, |[row, _]| magnitudes[row % 4] * (2.0 * rng.f64() - 1.0));
+            plan.run(stream, InPlace, Extras::new(), x.view_mut()).unwrap();
+            let expected = Vec::from_iter(x.values.chunks(width).flat_map(|line| normalize(line, *centered, EPS)));
+            x.check(stream, &expected, SINGLE, centered);
+            Vec::from_iter(x.download(stream).chunks(width).step_by(2).flatten().copied())
+        };
+        let seed = rng.fork();
+        assert_eq!(run([1.0, 3.3e38, 1.0, 1e20], seed.clone()), run([1.0; 4], seed));
+    }
+    Ok(())
+}
+
+/// Without `eps`, a norm is the same at any magnitude, and the gradient of `x` is inverse to it.
+fn each_norm_and_its_gradients_take_huge_values(device: &Device) -> Outcome {
+    let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(8));
+    for case in Case::all() {
+        let [x, upstream] = [(); 2].map(|()| Array::<f32, 3>::random(stream, SHAPE, Lie::Dense, 1.99, rng));
+        let run = |norm: Norm, magnitude: f64| -> warploom::Result<_> {
+            let x = Array::<f32, 3>::of(stream, SHAPE, &Vec::from_iter(x.values.iter().map(|x| x * magnitude)));
+            let [mut out, mut of_x] = [(); 2].map(|()| Array::<f32, 3>::poisoned(stream, SHAPE, Lie::Dense));
+            let mut of_weight = Array::poisoned(stream, [SHAPE[case.weighted]], Lie::Dense);
+            norm.build(device)?.run(stream, x.view(), Extras::new(), out.view_mut())?;
+            let gradients = Gradients::new(of_x.view_mut()).weight(of_weight.view_mut());
+            norm.backward(device)?.run(stream, x.view(), None, upstream.view(), gradients)?;
+            let of_x = of_x.download(stream).into_iter().map(|gradient| gradient * magnitude).collect();
+            Ok([out.download(stream), of_x, of_weight.download(stream)].concat())
+        };
+        let expected = run(case.norm.eps(0.0), 1.0)?;
+        for power in [70, 127] {
+            for (got, expected) in run(case.norm, 2f64.powi(power))?.into_iter().zip(&expected) {
+                assert!((got - expected).abs() < 1e-5, "{:?} at 2^{power}: {got} is not {expected}", case.norm);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn equal_values_give_zeros_at_any_magnitude(device: &Device) -> Outcome {
+    let (stream, shape) = (&device.stream()?, [4, 1000]);
+    let x = Array::<f32, 2>::new(stream, shape, Lie::Dense, |[row, _]| [1.234e6, -7.77e12, 3.21e30, 3.3e38][row]);
+    for norm in [Norm::layer(), Norm::batch().channel_axis(0)] {
+        let [mut mean, mut variance] = [(); 2].map(|()| Array::poisoned(stream, [4], Lie::Dense));
+        let (mut out, extras) = (Array::<f32, 2>::poisoned(stream, shape, Lie::Dense), Extras::new());
+        let extras = extras.statistics(mean.view_mut(), variance.view_mut());
+        norm.build(device)?.run(stream, x.view(), extras, out.view_mut())?;
+        out.check(stream, &[0.0; 4000], EXACT, norm);
+        mean.check(stream, &Vec::from_iter(x.values.iter().copied().step_by(1000)), EXACT, norm);
+        variance.check(stream, &[0.0; 4], EXACT, norm);
+    }
+    Ok(())
+}
+
+fn squares_may_pass_either_end_of_their_type(device: &Device) -> Outcome {
+    fn check<T: warploom::ops::Real>(device: &Device, [low, high]: [f64; 2]) -> Outcome {
+        let stream = &device.stream()?;
+        for norm in [Norm::layer(), Norm::rms()] {
+            let mut x = Array::<T, 2>::of(stream, [2, 2], &[low, -low, high, -high]);
+            norm.eps(0.0).build::<T, T>(device)?.run(stream, InPlace, Extras::new(), x.view_mut())?;
+            x.check(stream, &[1.0, -1.0, 1.0, -1.0], SINGLE, norm);
+        }
+        Ok(())
+    }
+    check::<f32>(device, [1e-30, 1e30])?;
+    check::<f64>(device, [1e-300, 1e300])
 }
 
 fn the_output_can_be_quantised(device: &Device) -> Outcome {

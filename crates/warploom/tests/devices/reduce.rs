@@ -21,6 +21,7 @@ pub fn add(suite: &mut Suite) {
         nan_propagates_unless_it_is_ignored,
         the_first_of_equals_wins,
         a_large_mean_leaves_the_variance_alone,
+        squares_may_leave_the_range_of_their_type,
         no_elements_give_the_identity_or_an_error,
         integers_are_summed_exactly,
         a_user_may_write_a_reduction,
@@ -107,6 +108,20 @@ fn each_kind_matches_its_definition(device: &Device) -> Outcome {
             |best: &dyn Fn(&[f64]) -> f64| Vec::from_iter(x.values.chunks(width).map(|line| place(line, best(line))));
         rows::<u32>(device, ArgMin, x).check(stream, &places(&fold(9.0, f64::min)), EXACT, "argmin");
         rows::<i64>(device, ArgMax, x).check(stream, &places(&fold(-9.0, f64::max)), EXACT, "argmax");
+    }
+    Ok(())
+}
+
+fn squares_may_leave_the_range_of_their_type(device: &Device) -> Outcome {
+    let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(9));
+    for width in [37, 70_001] {
+        let magnitudes = [1e-36, 1e-22, 1.0, 1e19, 1e35, 3.4e38];
+        let x = &Array::new(stream, [6, width], Lie::Dense, |[row, _]| magnitudes[row] * (2.0 * rng.f64() - 1.0));
+        let expected = |f: &dyn Fn(&[f64]) -> f64| Vec::from_iter(x.values.chunks(width).map(f));
+        let lengths = expected(&|line| line.iter().copied().fold(0.0, f64::hypot));
+        rows::<f32>(device, L2, x).check(stream, &lengths, [1e-6, 0.0], "l2");
+        let variances = expected(&|line| variance(line, 1.0));
+        rows::<f32>(device, Variance { correction: 1 }, x).check(stream, &variances, [2e-6, 1e-43], "variance");
     }
     Ok(())
 }
