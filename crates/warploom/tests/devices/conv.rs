@@ -31,6 +31,7 @@ pub fn add(suite: &mut Suite) {
         shifted_gradients_are_right,
         unstaged_products_are_right,
         random_candidates_are_right,
+        a_nan_spoils_only_the_outputs_that_it_is_a_term_of,
     );
     add!(
         suite.both(),
@@ -58,11 +59,21 @@ struct Case {
     /// Of a group of the input, and of the output.
     channels: [usize; 2],
     lie: Lie,
+    spoiled: Option<Spoiled>,
+}
+
+/// Where the operands have NaN.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Spoiled {
+    /// In a few elements of the operand that the filter slides over.
+    Pixels,
+    /// In a few whole channels of the other, where they are last. It is then no matter whether padding is multiplied.
+    Channels,
 }
 
 impl Case {
     fn new(geometry: Geometry, groups: usize, channels: [usize; 2]) -> Self {
-        Self { geometry, batch: 2, groups, channels, lie: Lie::Dense }
+        Self { geometry, batch: 2, groups, channels, lie: Lie::Dense, spoiled: None }
     }
 
     fn random(axes: usize, rng: &mut Rng) -> Self {
@@ -75,7 +86,7 @@ impl Case {
             _ => (1, [any(rng, &[16, 24, 33, 72]), any(rng, &[3, 8, 40, 72])]),
         };
         let lie = if rng.u8(..3) > 0 { Lie::Dense } else { LIES[rng.usize(..LIES.len())] };
-        Self { geometry: Geometry::random(axes, rng), batch: rng.usize(1..=3), groups, channels, lie }
+        Self { geometry: Geometry::random(axes, rng), batch: rng.usize(1..=3), groups, channels, lie, spoiled: None }
     }
 
     fn shape(&self) -> Shape {
@@ -91,7 +102,7 @@ impl Case {
         pass: Pass,
         rng: &mut Rng,
     ) -> ([Array<T, R>; 2], Vec<f64>) {
-        let Self { ref geometry, batch, groups, channels: [inputs, outputs], lie } = *self;
+        let Self { ref geometry, batch, groups, channels: [inputs, outputs], lie, spoiled } = *self;
         let tensors @ [x, w, y] = &[
             geometry.batch(batch, &geometry.image, groups * inputs),
             geometry.batch(groups * outputs, &geometry.size, inputs),
@@ -103,7 +114,23 @@ impl Case {
             Pass::Weight => [2, 0, 1],
         };
         let spread = if T::TYPE.is_float() { 1.0 } else { 128.0 };
-        let operands = [a, b].map(|index| Array::random(stream, tensors[index].shape(), lie, spread, rng));
+        let slid = if pass == Pass::Weight { b } else { a };
+        let operands = [a, b].map(|index| {
+            let (shape, kind) =
+                (tensors[index].shape::<R>(), if index == slid { Spoiled::Pixels } else { Spoiled::Channels });
+            let count = if spoiled == Some(kind) { (tensors[index].len() / 100).clamp(1, 8) } else { 0 };
+            let holes = Vec::from_iter((0..count).map(|_| shape.map(|extent| rng.usize(..extent))));
+            let is_in = |at: [usize; R], hole: &[usize; R]| {
+                at == *hole || kind == Spoiled::Channels && [at[0], at[R - 1]] == [hole[0], hole[R - 1]]
+            };
+            let mut draw = || spread * (2.0 * rng.f64() - 1.0);
+            Array::new(
+                stream,
+                shape,
+                lie,
+                |at| if holes.iter().any(|hole| is_in(at, hole)) { f64::NAN } else { draw() },
+            )
+        });
         let mut sums = vec![0.0; tensors[out].len()];
         for (place, taps) in geometry.pixels().into_iter().enumerate() {
             for (tap, pixel) in taps.into_iter().enumerate().filter_map(|(tap, pixel)| Some((tap, pixel?))) {
@@ -303,6 +330,29 @@ fn random_candidates_are_right(device: &Device) -> Outcome {
         let case = Case::random(2, rng);
         let configs = Conv::<bf16>::new(case.shape()).pass(pass).build(device)?.candidates(1 << rng.u32(..14));
         case.check::<bf16, bf16, 4>(device, pass, &[Some(configs[rng.usize(..configs.len())])])?;
+    }
+    Ok(())
+}
+
+fn a_nan_spoils_only_the_outputs_that_it_is_a_term_of(device: &Device) -> Outcome {
+    let form = |config: &Config| if let Config::Gemm(_, form) = config { Some(*form) } else { None };
+    let check = |case: &Case, pass: Pass, spoiled: Spoiled| {
+        let all = Conv::<bf16>::new(case.shape()).pass(pass).build(device)?.candidates(512);
+        // A shifted gradient multiplies the first and last columns of `x` by the zeros beside `dy`.
+        let shifted = (spoiled == Spoiled::Channels).then_some(Some(Form::Shifted));
+        let forms = [None, Some(Form::Plain), Some(Form::Swapped), Some(Form::Unstaged)].into_iter().chain(shifted);
+        let configs = forms.map(|wanted| all.iter().copied().find(|config| form(config) == wanted));
+        let configs = Vec::from_iter(configs.filter(Option::is_some));
+        Case { spoiled: Some(spoiled), ..case.clone() }.check::<bf16, bf16, 4>(device, pass, &configs)
+    };
+    let (rng, even) =
+        (&mut Rng::with_seed(7), |sizes, groups, channels| Case::new(Geometry::even(2, sizes), groups, channels));
+    for pass in PASSES {
+        for case in [even([12, 7, 2, 3], 1, [3, 16]), even([6, 3, 1, 1], 3, [12, 16]), even([5, 3, 1, 1], 3, [2, 4])] {
+            check(&case, pass, Spoiled::Pixels)?;
+            check(&case, pass, Spoiled::Channels)?;
+        }
+        (0..4).try_for_each(|_| check(&Case::random(2, rng), pass, Spoiled::Pixels))?;
     }
     Ok(())
 }
