@@ -3,7 +3,7 @@
 //! Each batch norm is folded into the convolution before it, and biases, shortcuts and ReLUs are epilogues. So a layer
 //! is one kernel, which reads its input once and writes its output once. Images have their channels last.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -171,6 +171,14 @@ struct Plans {
     joining: HashMap<(Size, Filter), Arc<conv::Plan<bf16, BiasAndShortcut>>>,
 }
 
+/// The plan of an earlier layer, or else a new one.
+fn shared<K, P>(entry: Entry<K, Arc<P>>, build: impl FnOnce() -> warploom::Result<P>) -> Result<Arc<P>> {
+    Ok(match entry {
+        Entry::Occupied(earlier) => earlier.get().clone(),
+        Entry::Vacant(place) => place.insert(build()?.into()).clone(),
+    })
+}
+
 struct Loader<'a> {
     device: &'a Device,
     stream: &'a Stream,
@@ -195,8 +203,8 @@ impl Loader<'_> {
         let join = |acc: Tile<f32>, bias: Bias, shortcut: Residual<bf16>| {
             (acc + bias.load().cast() + shortcut.load().cast()).relu().cast::<bf16>()
         };
-        let plan = convolution(size, last).epilogue(join).build(self.device)?;
-        let plan = self.plans.joining.entry((size, last)).or_insert(plan.into()).clone();
+        let build = || convolution(size, last).epilogue(join).build(self.device);
+        let plan = shared(self.plans.joining.entry((size, last)), build)?;
         let last = self.fold(plan, names(first.len()), size, last)?;
 
         let names = [0, 1].map(|index| format!("{name}.downsample.{index}"));
@@ -206,8 +214,8 @@ impl Loader<'_> {
     }
 
     fn layer(&mut self, names: [String; 2], input: Size, filter: Filter, activation: Activation) -> Result<Layer> {
-        let plan = convolution(input, filter).epilogue(epilogue::bias(activation)).build(self.device)?;
-        let plan = self.plans.plain.entry((input, filter, activation)).or_insert(plan.into()).clone();
+        let build = || convolution(input, filter).epilogue(epilogue::bias(activation)).build(self.device);
+        let plan = shared(self.plans.plain.entry((input, filter, activation)), build)?;
         self.fold(plan, names, input, filter)
     }
 
