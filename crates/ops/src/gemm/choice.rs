@@ -40,7 +40,11 @@ pub(super) struct Situation {
 
 /// The row count that stands for all near it.
 pub(super) fn bucket(rows: usize) -> usize {
-    rows.clamp(1, MANY_ROWS).next_multiple_of(if rows <= 256 { 8 } else { 64 })
+    match rows {
+        ..=8 => rows.next_power_of_two(),
+        9..=256 => rows.next_multiple_of(8),
+        _ => rows.min(MANY_ROWS).next_multiple_of(64),
+    }
 }
 
 #[derive(Debug)]
@@ -66,6 +70,7 @@ impl Choices {
         let name = format!("{kind} {types} {layout} n={n} k={k} {} ", model.epilogue_name());
         let check = |config: Config| {
             ensure!(problem.may_split || config.splits == 1, "gemm", "{config}: this plan never splits K");
+            ensure!(problem.may_split || !config.is_dots(), "gemm", "{config}: this plan's threads never share K");
             model.check(config)
         };
         problem.config.map(check).transpose()?;
@@ -171,7 +176,7 @@ impl Choices {
         compile: Compile,
     ) -> Result<Config> {
         let situation = Situation { rows: bucket(situation.rows), ..situation };
-        let slot = &mut self.recent.lock().unwrap_or_else(PoisonError::into_inner)[situation.rows / 8 % RECENT];
+        let slot = &mut self.recent.lock().unwrap_or_else(PoisonError::into_inner)[situation.rows % RECENT];
         if let Some((_, config)) = slot.filter(|(known, _)| *known == situation) {
             return Ok(config);
         }

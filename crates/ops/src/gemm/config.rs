@@ -3,13 +3,17 @@
 use std::fmt;
 use std::str::FromStr;
 
-use warploom_runtime::lang::{Consumers, Dim, Distribution, Feature, Target};
+use warploom_runtime::lang::{Consumers, Dim, Distribution, Feature, Target, WARP};
 use warploom_runtime::{Error, Result, ensure};
+
+/// The elements of A and B that a thread of dot products loads at once.
+const MOST_HELD: u32 = 160;
 
 /// How a GEMM's kernel is cut. Any one is right, or is refused with the reason.
 ///
 /// It prints as, and parses from, `128x256x64,stages=4,band=8` and then `,warpgroups=2,teams=1,cluster=2x1` for Hopper,
-/// `,warps=1x4,cluster=1x1` for its warps, or `,warps=2x2` for the portable tier. `,splits=4` and `,direct` may follow.
+/// `,warps=1x4,cluster=1x1` for its warps, `,warps=2x2` for the portable tier, or `,dots=8`. `,splits=4` and `,direct` may
+/// follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
     /// The M, N and K of a block's tile.
@@ -22,7 +26,7 @@ pub struct Config {
     pub tier: Tier,
     /// The parts that K is split into, at most. If there are several, a second kernel adds their sums.
     pub splits: u32,
-    /// Whether a portable kernel reads unaligned operands where they are, element by element, and not from a copy.
+    /// Whether a kernel without TMA reads unaligned operands where they are, element by element, and not from a copy.
     pub direct: bool,
 }
 
@@ -48,6 +52,11 @@ pub enum Tier {
         /// The blocks down and across that share their loads.
         cluster: [u32; 2],
     },
+    /// No tensor cores and one stage, in registers: a tile is a few dot products, whose K a block's threads share.
+    Dots {
+        /// The warps of a block.
+        warps: u32,
+    },
 }
 
 impl Config {
@@ -56,6 +65,7 @@ impl Config {
         match self.tier {
             Tier::Portable { warps } | Tier::HopperWarps { warps, .. } => warps,
             Tier::Hopper { consumers, .. } => [consumers.warpgroups, 1],
+            Tier::Dots { .. } => [1; 2],
         }
     }
 
@@ -76,6 +86,7 @@ impl Config {
     pub(super) fn fragment(&self) -> Distribution {
         match self.tier {
             Tier::Hopper { .. } => Distribution::warpgroup_fragment(self.accumulator()),
+            Tier::Dots { .. } => Distribution::coalesced(self.accumulator(), WARP, 1),
             _ => Distribution::warp_fragment(self.accumulator()),
         }
     }
@@ -83,7 +94,7 @@ impl Config {
     /// The consumers and the cluster, if it is for Hopper.
     pub fn specialized(&self) -> Option<(Consumers, [u32; 2])> {
         match self.tier {
-            Tier::Portable { .. } => None,
+            Tier::Portable { .. } | Tier::Dots { .. } => None,
             Tier::Hopper { consumers, cluster } => Some((consumers, cluster)),
             Tier::HopperWarps { warps: [down, across], cluster } => {
                 Some((Consumers { warpgroups: down * across / 4, teams: 1 }, cluster))
@@ -108,8 +119,14 @@ impl Config {
 
     /// The warps that multiply.
     pub(super) fn warps(&self) -> u32 {
-        self.specialized()
-            .map_or(self.grid().iter().product(), |(consumers, _)| 4 * consumers.warpgroups * consumers.teams)
+        match self.tier {
+            Tier::Dots { warps } => warps,
+            _ => self.grid().iter().product::<u32>() * self.warps_per_accumulator() * self.teams(),
+        }
+    }
+
+    pub(super) fn is_dots(&self) -> bool {
+        matches!(self.tier, Tier::Dots { .. })
     }
 
     /// Which thread and register holds each sum of a block's tile, or why it is no configuration for the target.
@@ -120,6 +137,9 @@ impl Config {
 
     /// Refuses what is a kernel for no problem.
     pub(super) fn checked(self, target: Target) -> Result<Self> {
+        if let Tier::Dots { warps } = self.tier {
+            return self.checked_dots(warps);
+        }
         let (teams, cluster) = (self.teams(), self.cluster());
         let ([down, across], is_portable) = (self.grid(), matches!(self.tier, Tier::Portable { .. }));
         ensure!(is_portable || target.has(Feature::Wgmma), "gemm", "{self} needs sm_90a, and the target is {target}");
@@ -142,8 +162,29 @@ impl Config {
             "gemm",
             "{self}: up to 16 warps multiply, and on Hopper they come in fours"
         );
-        ensure!(is_portable || !self.direct, "gemm", "{self}: only a portable kernel can be direct");
+        ensure!(is_portable || !self.direct, "gemm", "{self}: a kernel for Hopper cannot be direct");
         ensure!(teams == 1 || self.splits == 1, "gemm", "{self}: teams cannot take turns at parts of K");
+        Ok(self)
+    }
+
+    fn checked_dots(self, warps: u32) -> Result<Self> {
+        let Self { tile: [rows, columns, depth], stages, band, splits, .. } = self;
+        let is_sane = [rows, columns, warps].iter().all(|&count| count.is_power_of_two() && count <= 16)
+            && stages == 1
+            && (1..=4096).contains(&band)
+            && splits > 0;
+        ensure!(
+            is_sane,
+            "gemm",
+            "{self}: rows, columns and warps are 1, 2, 4, 8 or 16, stages 1, a band 1 to 4096, and splits 1 or more"
+        );
+        let (threads, each) = (warps * WARP, depth / (warps * WARP));
+        ensure!(each > 0 && depth.is_multiple_of(threads), "gemm", "{self}: its depth must be a multiple of {threads}");
+        ensure!(
+            rows * columns <= WARP && each <= MOST_HELD / (rows + columns),
+            "gemm",
+            "{self}: a thread holds up to {WARP} sums, and {MOST_HELD} elements of a step"
+        );
         Ok(self)
     }
 }
@@ -159,6 +200,7 @@ impl fmt::Display for Config {
             Tier::Portable { warps: [down, across] } | Tier::HopperWarps { warps: [down, across], .. } => {
                 write!(f, ",warps={down}x{across}")?
             }
+            Tier::Dots { warps } => write!(f, ",dots={warps}")?,
         }
         if let Tier::Hopper { cluster: [down, across], .. } | Tier::HopperWarps { cluster: [down, across], .. } = tier {
             write!(f, ",cluster={down}x{across}")?;
@@ -183,6 +225,7 @@ impl FromStr for Config {
             let splits = if text.contains("splits") { numbers.pop()? } else { 1 };
             let (&[m, n, k, stages, band], rest) = numbers.split_first_chunk()?;
             let tier = match *rest {
+                [warps] => Tier::Dots { warps },
                 [down, across] => Tier::Portable { warps: [down, across] },
                 [warpgroups, teams, down, across] if text.contains("teams") => {
                     Tier::Hopper { consumers: Consumers { warpgroups, teams }, cluster: [down, across] }

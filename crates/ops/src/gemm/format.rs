@@ -79,6 +79,7 @@ impl<T: Factor> Format<T> for Plain<T> {
         let [changes_a, changes_b] = self.changes.each_ref().map(Option::is_some);
         Arithmetic {
             tf32: self.tf32,
+            is_plain: !(self.tf32 || changes_a || changes_b),
             b_instructions: (changes_b || changes_a && size_of::<T>() != 2).then_some(if changes_b {
                 4.0
             } else {
@@ -166,7 +167,7 @@ impl<T: Factor<Sum = f32>> Format<T> for BlockScaled {
     }
 
     fn arithmetic(&self, _: [Order; 2]) -> Arithmetic {
-        Arithmetic { block: Some(BLOCK), ..Arithmetic::of::<T>(ALONG_K) }
+        Arithmetic { block: Some(BLOCK), is_plain: false, ..Arithmetic::of::<T>(ALONG_K) }
     }
 
     fn check(&self, n: usize, _: usize, gates: u32) -> Result<()> {

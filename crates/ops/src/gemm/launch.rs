@@ -7,7 +7,7 @@ use warploom_runtime::lang::{Element, Factor, In, Order, Out, Program, ReadWrite
 use warploom_runtime::{Arguments, Device, Error, Kernel, Result, Stream, TensorView, TensorViewMut, ensure};
 
 use super::choice::Situation;
-use super::compose::{Destination, SUMMED_PIECE};
+use super::compose::Destination;
 use super::grouped::{gemm_groups, table_shape};
 use super::kernels::{Operands, Results, gemm, gemm_parts, gemm_sum_parts};
 use super::matrices::{Scratch, Strided};
@@ -240,11 +240,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
             if I::TOTALS[axis] == 0 {
                 return [0; 3];
             }
-            let piece = if is_split {
-                SUMMED_PIECE
-            } else {
-                Destination::piece_shape(&self.gemm.fusion, config.accumulator()[1])
-            };
+            let piece = Destination::piece_of(&self.gemm.fusion, config);
             let (lines, length) = ([rows, columns][axis], [rows, columns][1 - axis]);
             [batches * I::TOTALS[axis] as usize, length.div_ceil(piece[1 - axis] as usize), lines]
         });

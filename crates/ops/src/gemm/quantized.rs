@@ -66,6 +66,7 @@ impl<T: Half, Q: Quantum> Format<T> for Quantized<Q> {
 
     fn arithmetic(&self, [a, _]: [Order; 2]) -> Arithmetic {
         Arithmetic {
+            is_plain: false,
             b_bits: Q::BITS,
             b_instructions: Some(if Q::BITS == 4 { 3.0 } else { 4.5 }),
             ..Arithmetic::of::<T>([a, Order::ColumnMajor])

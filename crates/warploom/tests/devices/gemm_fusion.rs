@@ -20,11 +20,15 @@ pub fn add(suite: &mut Suite) {
     add!(suite.both(), an_output_that_is_left_unwritten_is_refused);
 }
 
-/// One of each kind, and the last of them with K split.
+fn dots() -> Config {
+    "4x8x128,stages=1,band=1,dots=2".parse().unwrap()
+}
+
+/// One of each kind, the last of them with K split, and dot products.
 fn all_configs(device: &Device) -> impl Iterator<Item = Config> {
     let configs = configs(device);
     let split = Config { splits: 2, ..configs[configs.len() - 1] };
-    configs.into_iter().chain([split])
+    configs.into_iter().chain([split, dots()])
 }
 
 fn a_gate_pairs_the_halves_of_b(device: &Device) -> Outcome {
@@ -38,7 +42,9 @@ fn a_gate_pairs_the_halves_of_b(device: &Device) -> Outcome {
         let (product, plan) =
             (Reference::product(a.host(false), b.host(transposed), k), gemm(half, transposed).build(device)?);
         let split = plan.candidates(1, 1)?.into_iter().find(|config| config.splits > 1);
-        for config in [plan.config(1, 1)?, plan.config(1, m)?, plan.config(1, 1 << 16)?].into_iter().chain(split) {
+        for config in
+            [plan.config(1, 1)?, plan.config(1, m)?, plan.config(1, 1 << 16)?, dots()].into_iter().chain(split)
+        {
             let mut out = Matrix::poisoned(stream, [m, half], Lie::Dense);
             gemm(half, transposed).config(config).build(device)?.run(stream, a.view(), b.view(), (), out.view_mut())?;
             let expected = |[row, column]: [usize; 2]| {

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use warploom::ops::check::{Expected, compare};
 use warploom::ops::gemm::reference::{Reference, error_per_term};
-use warploom::ops::gemm::{Config, Contraction};
+use warploom::ops::gemm::{Config, Contraction, Tier};
 use warploom::prelude::*;
 use warploom_testing::{Outcome, Suite, add};
 
@@ -18,6 +18,7 @@ pub fn add(suite: &mut Suite) {
         a_batch_invariant_plan_gives_a_row_the_same_bits_in_any_company,
         batches_that_only_the_output_has_count_for_the_workspace,
         contractions_are_right_with_and_without_merged_views,
+        dot_products_are_right_or_refused,
     );
     add!(
         suite.both(),
@@ -129,6 +130,38 @@ fn random_problems_of_each_type_are_right(device: &Device) -> Outcome {
 
 fn larger_random_problems_are_right(device: &Device) -> Outcome {
     random_problems(device, 2, 3, 1000.0)
+}
+
+fn dot_products_are_right_or_refused(device: &Device) -> Outcome {
+    fn check<T: Factor>(device: &Device, rng: &mut Rng) -> Outcome {
+        let [rows, columns, warps] = [3, 4, 3].map(|bits| 1 << rng.u32(..bits));
+        let tile = [rows, columns, 32 * warps * rng.u32(1..=8)];
+        let (tier, splits, direct) = (Tier::Dots { warps }, rng.u32(1..3), rng.bool());
+        let config = Some(Config { tile, stages: 1, band: rng.u32(1..3), tier, splits, direct });
+        let size = [rng.usize(1..10), rng.usize(1..20), rng.usize(..3 * tile[2] as usize)];
+        let lies = [(); 3].map(|()| LIES[rng.usize(..LIES.len())]);
+        let case = Case { size, batches: [2, rng.usize(1..3), 2], lies, transposed: [rng.bool(), rng.bool()], config };
+        case.check::<T>(device, |gemm| gemm, false)
+    }
+    let rng = &mut Rng::with_seed(4);
+    for _ in 0..4 {
+        let checks = [check::<bf16>, check::<f16>, check::<e4m3>, check::<i8>, check::<f32>, check::<f64>];
+        checks.into_iter().try_for_each(|check| check(device, rng))?;
+    }
+
+    let gemm = |config: &str| Gemm::<bf16>::linear(8, 512).config(config.parse().unwrap());
+    let usual = || gemm("1x4x512,stages=1,band=1,dots=2");
+    for (gemm, reason) in [
+        (usual().map_a(|a| a.relu()), "no closures"),
+        (usual().batch_invariant(), "never share K"),
+        (gemm("3x4x512,stages=1,band=1,dots=2"), "1, 2, 4, 8 or 16"),
+        (gemm("1x4x96,stages=1,band=1,dots=2"), "a multiple of 64"),
+        (gemm("8x8x512,stages=1,band=1,dots=2"), "up to 32 sums"),
+    ] {
+        let refusal = gemm.build(device).unwrap_err().to_string();
+        assert!(refusal.contains(reason), "{refusal}");
+    }
+    Ok(())
 }
 
 /// From Composable Kernel's tests of split K.

@@ -8,9 +8,10 @@ use warploom_runtime::lang::{
 };
 
 use super::Work;
+use super::parts::PIECE as SUMMED_PIECE;
 use crate::gemm::epilogue::Fusion;
 use crate::gemm::totals::Subtotals;
-use crate::gemm::{Config, Input, Piece, Region};
+use crate::gemm::{Config, Input, Piece, Region, Tier};
 
 /// The rows of the pieces that a warp finishes one after another, so that few registers are in use at once.
 const PIECE_ROWS: u32 = 16;
@@ -31,6 +32,9 @@ pub trait Finish<S> {
     /// Begins the part of the output that an accumulator has. As many of its inputs as fit in `registers` are loaded at
     /// once, so that they arrive while the tensor cores finish. The closure does the rest.
     fn begin<'a>(&'a self, work: Work, origin: [Val<u32>; 2], sums: &Distribution, registers: u32) -> Rest<'a, S>;
+
+    /// Does all of a tile that one warp has, with sums for each gate.
+    fn finish(&self, work: Work, sums: &[Tile<S>]);
 }
 
 /// The output of one batch or part, through any view, and the epilogue's inputs for it.
@@ -75,8 +79,17 @@ impl<'a, S: Element, I: Input<O>, O: Element> Destination<'a, S, I, O> {
         Self { subtotals: Some(subtotals), ..self }
     }
 
-    /// The shape of the pieces of an accumulator that has so many columns: up to 128 bytes wide.
-    pub(in crate::gemm) fn piece_shape(fusion: &Fusion<S, I, O>, columns: u32) -> [u32; 2] {
+    /// The shape of the pieces that a configuration's output is finished in.
+    pub(in crate::gemm) fn piece_of(fusion: &Fusion<S, I, O>, config: Config) -> [u32; 2] {
+        match config.tier {
+            _ if config.splits > 1 => SUMMED_PIECE,
+            Tier::Dots { .. } => [config.tile[0], config.tile[1] / fusion.gates()],
+            _ => Self::piece_shape(fusion, config.accumulator()[1]),
+        }
+    }
+
+    /// That for an accumulator that has so many columns: up to 128 bytes wide.
+    fn piece_shape(fusion: &Fusion<S, I, O>, columns: u32) -> [u32; 2] {
         let columns = (columns / fusion.gates()).max(1);
         [PIECE_ROWS, (128 / size_of::<O>() as u32).min(1 << columns.trailing_zeros()).min(64)]
     }
@@ -109,6 +122,10 @@ impl<'a, S: Element, I: Input<O>, O: Element> Destination<'a, S, I, O> {
 impl<S: Element, I: Input<O>, O: Element> Finish<S> for Destination<'_, S, I, O> {
     fn gates(&self) -> u32 {
         self.fusion.gates()
+    }
+
+    fn finish(&self, work: Work, sums: &[Tile<S>]) {
+        self.store(self.fetch(work, work.origin, sums[0].distribution()), sums);
     }
 
     fn reserve(&self, config: Config) {

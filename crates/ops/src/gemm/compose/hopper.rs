@@ -29,7 +29,7 @@ pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config
         // While the kernel before this one ends, the first stages are on their way to L2.
         for first in unroll(tiles.first()) {
             for work in first {
-                let (first, steps) = stages.steps(work);
+                let (first, steps) = product.steps(work, config.tile[2]);
                 // The last step may reach past K, and a prefetch outside a tensor is slow.
                 for step in 0..(steps - 1).min(config.stages) {
                     stages.prefetch(work, first + step, peers);
@@ -39,7 +39,7 @@ pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config
         // SAFETY: this thread has not touched global memory yet.
         unsafe { await_predecessors() };
         for work in tiles {
-            let (first, steps) = stages.steps(work);
+            let (first, steps) = product.steps(work, config.tile[2]);
             for step in 0..steps {
                 pipeline.produce(|stage| stages.fill(stage, work, first + step, peers));
             }
@@ -51,7 +51,7 @@ pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config
         // SAFETY: these threads have not touched global memory yet.
         unsafe { await_predecessors() };
         for work in tiles.share(team, consumers.teams) {
-            let (acc, (first, steps)) = (Accumulator::zeros(&config.fragment()), stages.steps(work));
+            let (acc, (first, steps)) = (Accumulator::zeros(&config.fragment()), product.steps(work, config.tile[2]));
             let overlaps = acc.is_asynchronous() && product.main_loop.is_direct();
             let multiply = |step, is_first| stages.multiply(&acc, pipeline.acquire(), work, first + step, is_first);
 

@@ -6,6 +6,7 @@
 
 mod cycles;
 mod destination;
+mod dots;
 mod hopper;
 mod main_loop;
 mod model;
@@ -20,11 +21,11 @@ pub use destination::{Destination, Finish, Outlet};
 pub(super) use main_loop::promoted;
 pub use main_loop::{Direct, MainLoop, Step};
 pub use model::{Arithmetic, Model, Size};
-pub(super) use parts::{PARTS_AT_ONCE, PIECE as SUMMED_PIECE};
+pub(super) use parts::PARTS_AT_ONCE;
 pub use tiles::{Tiles, Work};
-use warploom_runtime::lang::{Element, Factor, Order, Val, Window};
+use warploom_runtime::lang::{Element, Factor, Order, Val, Window, require};
 
-use super::Config;
+use super::{Config, Tier};
 
 /// Where the factors come from: A as M by K, and B as K by N, from any views.
 ///
@@ -62,9 +63,21 @@ impl<A: Factor, B: Element> Product<'_, A, B> {
     /// # Safety
     /// The kernel must not touch global memory before this.
     pub unsafe fn run(&self, config: Config) {
-        match config.specialized() {
-            Some((consumers, _)) => hopper::run(self, config, consumers),
-            None => portable::run(self, config),
+        match (config.specialized(), config.tier) {
+            (Some((consumers, _)), _) => hopper::run(self, config, consumers),
+            (None, Tier::Dots { warps }) => dots::run(self, config, warps),
+            (None, _) => portable::run(self, config),
         }
+    }
+
+    /// A tile's first step of this depth, and how many it has.
+    fn steps(&self, work: Work, depth: u32) -> (Val<u32>, Val<u32>) {
+        let (all, parts) = (self.loader.steps(work.batch, depth), self.tiles.parts);
+        if parts.constant() == Some(1) {
+            return (0.into(), all);
+        }
+        require(parts.le(all), "{} steps cannot be split into {} parts", &[&all, &parts]);
+        let (each, left) = (all / parts, all % parts);
+        (work.part * each + work.part.min(left), each + work.part.lt(left).cast::<u32>())
     }
 }

@@ -26,12 +26,22 @@ pub struct Arithmetic {
     pub b_instructions: Option<f64>,
     /// What the depth of a tile must be, and a multiple of each accumulator's width.
     pub block: Option<u32>,
+    /// Whether the factors are multiplied as they are, with no closure or scale, so that dot products can do without the main loop.
+    pub is_plain: bool,
 }
 
 impl Arithmetic {
     /// That of a [`Direct`](super::Direct) product.
     pub fn of<T: Factor>(orders: [Order; 2]) -> Self {
-        Self { factor: T::TYPE, b_bits: T::TYPE.bits(), orders, tf32: false, b_instructions: None, block: None }
+        Self {
+            factor: T::TYPE,
+            b_bits: T::TYPE.bits(),
+            orders,
+            tf32: false,
+            b_instructions: None,
+            block: None,
+            is_plain: true,
+        }
     }
 
     /// Whether it goes without tensor cores, or no faster with them.

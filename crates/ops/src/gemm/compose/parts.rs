@@ -2,14 +2,14 @@
 
 use warploom_runtime::lang::{
     Distribution, Element, In, MAX_EXTENT, Tile, TileVar, Val, WARP, block_index, device, overlap_launch, require,
-    set_block, set_grid, unroll, warp_index,
+    set_block, set_blocks_per_sm, set_grid, unroll, warp_index,
 };
 
 use super::{Destination, Work};
 use crate::gemm::Input;
 
 /// What one warp adds up. It is small, so that even a small output has all its loads in flight at once.
-pub(in crate::gemm) const PIECE: [u32; 2] = [4, 32];
+pub(super) const PIECE: [u32; 2] = [4, 32];
 const WARPS: u32 = 4;
 /// The parts that a GEMM loads at a time.
 pub(in crate::gemm) const PARTS_AT_ONCE: u32 = 8;
@@ -27,6 +27,8 @@ impl<S: Element, I: Input<O>, O: Element> Destination<'_, S, I, O> {
         let pieces = (down.cast::<u64>() * across.cast::<u64>()).min(limit + 1) * batches.cast::<u64>();
         require(pieces <= limit, "an output of {} by {} is too large for K to be split", &[&shape[0], &shape[1]]);
         set_block([WARPS * WARP]);
+        // Left to itself, ptxas saves registers by making the loads wait for one another.
+        set_blocks_per_sm(1);
         set_grid([pieces.cast::<u32>().div_ceil(WARPS)]);
 
         // SAFETY: the caller's promise.

@@ -22,7 +22,7 @@ pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config
     // SAFETY: no thread has touched global memory yet.
     unsafe { overlap_launch() };
     for work in tiles {
-        let (first, steps) = stages.steps(work);
+        let (first, steps) = product.steps(work, config.tile[2]);
         let produce = |step: Val<u32>| {
             pipeline.produce(|stage| {
                 if step < steps {

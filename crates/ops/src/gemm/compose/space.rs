@@ -39,6 +39,11 @@ impl Model {
     pub fn check(&self, config: Config) -> Result<Config> {
         let (Self { arithmetic, target, gates, .. }, [rows, columns]) =
             (*self, config.checked(self.target)?.accumulator());
+        if config.is_dots() {
+            ensure!(arithmetic.is_plain, "gemm", "{config}: dot products take no closures on operands, scales or TF32");
+            ensure!(columns.is_multiple_of(gates), "gemm", "{config}: its columns must be a multiple of {gates}");
+            return Ok(config);
+        }
         let is_wgmma = matches!(config.tier, Tier::Hopper { .. });
         ensure!(
             !is_wgmma || !arithmetic.is_wide() && arithmetic.b_instructions.is_none(),

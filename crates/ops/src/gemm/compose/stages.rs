@@ -1,7 +1,7 @@
 //! What both kernels have in each stage: how it is filled, and which part of it an accumulator multiplies.
 
 use warploom_runtime::lang::{
-    Accumulator, Element, Factor, Filling, Peers, Pipeline, Stage, Staged, Val, Window, require, warp_index, when,
+    Accumulator, Element, Factor, Filling, Peers, Pipeline, Stage, Staged, Val, Window, warp_index, when,
 };
 
 use super::{Product, Step, Work};
@@ -41,29 +41,13 @@ impl<'a, A: Factor, B: Element> Stages<'a, A, B> {
         self.width * self.config.grid()[1]
     }
 
-    /// A tile's first step, and how many it has.
-    pub(super) fn steps(&self, work: Work) -> (Val<u32>, Val<u32>) {
-        let (all, parts) = (self.product.loader.steps(work.batch, self.config.tile[2]), self.product.tiles.parts);
-        if parts.constant() == Some(1) {
-            return (0.into(), all);
-        }
-        require(parts.le(all), "{} steps cannot be split into {} parts", &[&all, &parts]);
-        let (each, left) = (all / parts, all % parts);
-        (work.part * each + work.part.min(left), each + work.part.lt(left).cast::<u32>())
-    }
-
-    /// The column of B whose sums go with this one of the output.
-    fn column(&self, column: Val<u32>, gate: u32) -> Val<u32> {
-        column + self.product.tiles.shape[1] * gate
-    }
-
     /// The windows of one step.
     fn windows(&self, Work { batch, origin: [row, column], .. }: Work, step: Val<u32>) -> (Window<A>, Vec<Strip<B>>) {
         let (Product { loader, destination, .. }, [m, n, k]) = (self.product, self.config.tile);
         let gates = destination.gates();
         let shape = [self.b_shape[0], if gates == 1 { n } else { self.width }];
         let strip = |index: u32| {
-            let column = self.column(column + index / gates * shape[1], index % gates);
+            let column = self.product.tiles.column(column + index / gates * shape[1], index % gates);
             (loader.b(batch, column, step, shape), self.b.part([0, index * shape[1]], shape))
         };
         (loader.a(batch, row, step, [m, k]), (0..n / shape[1].max(1)).map(strip).collect())
@@ -113,7 +97,8 @@ impl<'a, A: Factor, B: Element> Stages<'a, A, B> {
         let width = if main_loop.is_direct() { columns } else { self.width };
         for gate in 0..columns / width.max(1) {
             let b = stage.tile(&self.b).part((0, across * columns + gate * width), [self.b_shape[0], width]);
-            let step = Step { batch: work.batch, origin: [row, self.column(column, gate)], index, is_first };
+            let step =
+                Step { batch: work.batch, origin: [row, self.product.tiles.column(column, gate)], index, is_first };
             main_loop.step(&acc.piece([0, gate * width], [rows, width]), &a, &b, step);
         }
     }

@@ -9,7 +9,7 @@ use crate::gemm::Config;
 #[must_use]
 pub struct Tiles {
     batches: Val<u32>,
-    pub(super) shape: [Val<u32>; 2],
+    shape: [Val<u32>; 2],
     pub(super) parts: Val<u32>,
     groups: Option<In<u32, 2>>,
 }
@@ -54,6 +54,11 @@ impl Tiles {
     /// first row, its group's end, and how many of the table's rows count.
     pub fn grouped(self, table: In<u32, 2>) -> Self {
         Self { groups: Some(table), ..self }
+    }
+
+    /// The column of B whose sums go with this one of the output.
+    pub(super) fn column(&self, column: Val<u32>, gate: u32) -> Val<u32> {
+        column + self.shape[1] * gate
     }
 
     /// Sets the grid, for tiles of the output that have so many columns.
