@@ -41,7 +41,7 @@ pub(super) struct Situation {
 /// The row count that stands for all near it.
 pub(super) fn bucket(rows: usize) -> usize {
     match rows {
-        ..=8 => rows.next_power_of_two(),
+        ..=8 => rows.max(1),
         9..=256 => rows.next_multiple_of(8),
         _ => rows.min(MANY_ROWS).next_multiple_of(64),
     }
