@@ -10,8 +10,10 @@ use super::menu::select;
 use super::problem::Problem;
 use crate::tuning::{Entry, Tuned};
 
-/// The most kernels that a plan has for dense tensors: its menu, and those that list groups, pack, add parts and conclude totals.
+/// The most kernels that go with a menu: its own, and those that list groups, pack, add parts and conclude totals.
 const KERNELS: usize = 12;
+/// Row counts up to this one have one menu, and those past it another.
+const FEW_ROWS: usize = 4096;
 /// All row counts from this one on get the same configuration.
 pub(super) const MANY_ROWS: usize = 1 << 18;
 /// How many choices a plan remembers. It is prime, since row counts are often round.
@@ -52,8 +54,9 @@ pub(super) struct Choices {
     model: Model,
     problem: Problem,
     tuned: Tuned<Config>,
-    /// For an output that is not aligned, and for one that is. A configuration that splits K does so as far as a run allows.
-    menus: [OnceLock<Vec<Config>>; 2],
+    /// For an output that is not aligned and for one that is, each with few rows and with many. A configuration that splits
+    /// K does so as far as a run allows.
+    menus: [[OnceLock<Vec<Config>>; 2]; 2],
     /// Recent choices, each in a place that follows from its rows.
     recent: Mutex<[Option<(Situation, Config)>; RECENT]>,
 }
@@ -89,12 +92,14 @@ impl Choices {
 
     /// All that suit, and those of them that can split K once more, marked so.
     fn space(&self, aligned: bool, direct: bool) -> Vec<Config> {
-        let whole = self.model.with_aligned(aligned).with_depth(self.problem.k).candidates(self.problem.n, direct);
+        let model = self.model.with_aligned(aligned).with_depth(self.problem.k);
+        let whole = model.candidates(self.problem.n, direct);
         let split = whole
             .iter()
             .map(|&config| Config { splits: 2, ..config })
             .filter(|&config| self.problem.may_split && self.model.check(config).is_ok());
-        whole.iter().copied().chain(split).collect()
+        let dots = [false, true].into_iter().filter(|&is_direct| self.problem.may_split && (direct || !is_direct));
+        whole.iter().copied().chain(split).chain(dots.flat_map(|direct| model.dots(direct))).collect()
     }
 
     /// A configuration as it would run, if it can, and its cycles.
@@ -105,13 +110,15 @@ impl Choices {
         Some((model.cycles(&config, size), config))
     }
 
-    /// The few configurations that together come nearest to the best for all row counts. `dense` gives the situation of
-    /// dense tensors.
-    pub(super) fn menu(&self, aligned: bool, dense: &dyn Fn(usize) -> Situation) -> &[Config] {
-        self.menus[usize::from(aligned)].get_or_init(|| {
+    /// The few configurations that together come nearest to the best, for `many` rows or for few. `dense` gives the
+    /// situation of dense tensors.
+    fn menu(&self, aligned: bool, many: bool, dense: &dyn Fn(usize) -> Situation) -> &[Config] {
+        self.menus[usize::from(aligned)][usize::from(many)].get_or_init(|| {
             // Four counts for each doubling, every other one odd. Powers of two are the most usual, and count twice.
-            let steps = (4..52).chain((4..=64).step_by(4));
-            let rows = steps.map(|step| bucket((4.0 * 2f64.powf(f64::from(step) / 4.0)) as usize) - step as usize % 2);
+            let steps = (0..60).chain((0..=72).step_by(4));
+            let count = |step: u32| bucket(2f64.powf(f64::from(step) / 4.0).round() as usize);
+            let rows = steps.map(|step| count(step) - usize::from(step > 16 && step % 2 == 1));
+            let rows = rows.filter(|&rows| (rows > FEW_ROWS) == many);
             let samples = Vec::from_iter(rows.map(|rows| Situation { aligned, ..dense(rows) }));
             let costs = |config| {
                 let cost = |&sample| self.timed(config, sample).map_or(f64::INFINITY, |timed| timed.0.ln());
@@ -126,11 +133,24 @@ impl Choices {
         })
     }
 
-    /// All that a run can be given, with K split as far as it allows where `splits` is not one.
-    pub(super) fn all(&self, aligned: bool, dense: &dyn Fn(usize) -> Situation, compile: Compile) -> Vec<Config> {
+    /// All that a run of up to so many rows can be given, with K split as far as it allows where `splits` is not one.
+    pub(super) fn all(
+        &self,
+        aligned: bool,
+        max_rows: usize,
+        dense: &dyn Fn(usize) -> Situation,
+        compile: Compile,
+    ) -> Vec<Config> {
         let tuned = self.tuned.all().filter(|(name, _)| name.contains(UNALIGNED_OUTPUT) != aligned);
         let tuned = tuned.filter_map(|(_, entry)| self.usable(entry, compile));
-        let own = || self.menu(aligned, dense).iter().copied().chain(tuned).collect();
+        let own = || {
+            let mut all = self.menu(aligned, false, dense).to_vec();
+            let many = if max_rows > FEW_ROWS { self.menu(aligned, true, dense) } else { &[] };
+            for config in many.iter().copied().chain(tuned) {
+                all.extend((!all.contains(&config)).then_some(config));
+            }
+            all
+        };
         self.problem.config.map_or_else(own, |config| vec![config])
     }
 
@@ -163,7 +183,8 @@ impl Choices {
 
     /// The model's own choice.
     fn default(&self, situation: Situation, dense: &dyn Fn(usize) -> Situation) -> Result<Config> {
-        let timed = self.menu(situation.aligned, dense).iter().filter_map(|&config| self.timed(config, situation));
+        let menu = self.menu(situation.aligned, situation.rows > FEW_ROWS, dense);
+        let timed = menu.iter().filter_map(|&config| self.timed(config, situation));
         let best = timed.min_by(|a, b| a.0.total_cmp(&b.0));
         best.map(|(_, config)| config)
             .ok_or_else(|| warploom_runtime::Error::invalid("gemm", "no configuration suits this problem"))

@@ -9,7 +9,7 @@ const WORTHWHILE: f64 = 0.02;
 type Rated = (Config, Vec<f64>);
 
 fn serves_all((config, _): &Rated) -> bool {
-    config.splits == 1 && !config.direct
+    config.splits == 1 && !config.direct && !config.is_dots()
 }
 
 /// The best to go with the `others`, if it is worthwhile. One of them all must serve every run.

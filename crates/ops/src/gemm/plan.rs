@@ -53,8 +53,9 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
         self.choices.pick(self.launcher.situation(lines, aligned), &self.usual(), &compile)
     }
 
-    fn all(&self, aligned: bool) -> Vec<Config> {
-        self.choices.all(aligned, &self.usual(), &|config| self.launcher.compile(config, aligned, None).map(drop))
+    fn all(&self, aligned: bool, max_rows: usize) -> Vec<Config> {
+        self.choices
+            .all(aligned, max_rows, &self.usual(), &|config| self.launcher.compile(config, aligned, None).map(drop))
     }
 
     /// The configuration that it uses for dense tensors of so many batches, and `m` rows.
@@ -64,7 +65,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
 
     /// All the configurations that it chooses among for dense tensors. One that splits K does so as far as a run allows.
     pub fn configs(&self) -> Vec<Config> {
-        self.all(self.may_be_aligned())
+        self.all(self.may_be_aligned(), MANY_ROWS)
     }
 
     /// The kernels that a run on dense tensors of so many batches, and `m` rows, launches, in order.
@@ -76,7 +77,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
         self.launcher.compile(config, self.may_be_aligned(), Some(&lines))
     }
 
-    /// Compiles every kernel that a run can need, and reserves the workspace for dense matrices of up to `max_rows` rows.
+    /// Compiles every kernel that a run of up to `max_rows` rows can need, and reserves the workspace for dense matrices.
     /// After it such a run does not compile, allocate or synchronise, until a graph takes the workspace for its own.
     /// [`warm`](crate::warm) does so for just some runs.
     pub fn warm(&self, stream: &Stream, max_rows: usize) -> Result<()> {
@@ -94,7 +95,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
                 len = len.max(self.len_for(&lines, aligned)?);
             }
         }
-        let variants = |aligned| self.all(aligned).into_iter().map(move |config| (config, aligned));
+        let variants = |aligned| self.all(aligned, max_rows).into_iter().map(move |config| (config, aligned));
         let variants = Vec::from_iter(variants(false).chain(variants(true).filter(|_| self.may_be_aligned())));
         let launcher = &self.launcher;
         variants.into_par_iter().try_for_each(|(config, aligned)| {

@@ -29,9 +29,14 @@ impl Model {
         let usable = if cluster[0] * cluster[1] > 2.0 { sms * 10.0 / 11.0 } else { sms };
         let load = tiles(config, size) * f64::from(config.splits) / usable;
         let run = Run { model: self, config, size, cluster, load, resident: self.resident(config).into() };
-        ((run.busy() + run.queueing()).powf(OVERLAP) + run.memory().powf(OVERLAP)).powf(OVERLAP.recip())
-            + run.launches()
+        let busy = if config.is_dots() { run.dots() } else { run.busy() + run.queueing() };
+        overlapped(busy, run.memory(), OVERLAP) + run.launches()
     }
+}
+
+/// The time of two things that are done at once, and hinder each other less the higher the `order` is.
+fn overlapped(a: f64, b: f64, order: f64) -> f64 {
+    (a.powf(order) + b.powf(order)).powf(order.recip())
 }
 
 /// The tiles of all batches, in whole clusters.
@@ -44,6 +49,21 @@ pub(super) fn tiles(config: &Config, size: Size) -> f64 {
 impl Run<'_> {
     fn is_portable(&self) -> bool {
         self.config.specialized().is_none()
+    }
+
+    /// Those of a tile's part of K.
+    fn steps(&self) -> f64 {
+        self.size.mnk[2].div_ceil(self.config.tile[2] as usize).div_ceil(self.config.splits as usize).max(1) as f64
+    }
+
+    /// Whether its blocks can start beside those of a kernel like it.
+    fn has_room(&self) -> bool {
+        2.0 * self.load <= self.resident
+    }
+
+    /// The steps that a block asks L2 for before it waits for the last kernel.
+    fn prefetched(&self) -> f64 {
+        if self.is_portable() { 0.0 } else { f64::from(self.config.stages).min(self.steps() - 1.0) }
     }
 
     /// The bytes that A has for each place along K in a row, and B in a column.
@@ -92,16 +112,16 @@ impl Run<'_> {
         let (product, wait) =
             (depth * self.product(), LATENCY[usize::from(self.is_portable())] / f64::from(config.stages - 1));
         let stalled = product + if b_bytes < a_bytes { SCALES / together } else { 0.0 };
-        let overlapped = |loads: f64| stalled.max(loads).max(wait.max(STEP + product / 2.0) / together);
+        let beside = |loads| overlapped(stalled.max(wait.max(STEP + product / 2.0) / together), loads, STEP_OVERLAP);
         let cycles = if config.direct {
             // Its threads wait for their own loads.
             let elements = depth * (rows + columns);
             let wait = DIRECT_LATENCY[0] + DIRECT_LATENCY[1] * elements / f64::from(config.warps() * WARP);
             stalled + elements / DIRECT_RATE + wait / together
         } else if self.is_portable() {
-            overlapped(depth * (rows * a_bytes + columns * b_bytes) / COPY_RATE)
+            beside(depth * (rows * a_bytes + columns * b_bytes) / COPY_RATE)
         } else {
-            overlapped(received * RECEIVE + requests * REQUEST + outside * OUTSIDE)
+            beside(received * RECEIVE + requests * REQUEST + outside * OUTSIDE)
         };
         let is_lone = matches!(config.tier, Tier::Hopper { .. }) && config.tile[0] == 64;
         cycles + requests * FETCH * self.load.min(1.0) + if is_lone { LONE_STEP } else { 0.0 }
@@ -133,20 +153,44 @@ impl Run<'_> {
                 )
             }
         };
-        [elements * (store + 1.5 * operations) / LANE_RATE, elements * bytes / FRAGMENT_RATE]
+        let checks = unaligned as f64 * f64::from(config.tile[0] * columns) * UNALIGNED_TILE;
+        [(elements * (store + 1.5 * operations) + checks) / LANE_RATE, elements * bytes / FRAGMENT_RATE]
+    }
+
+    /// The cycles that TMA takes for the zeros past the end of K.
+    fn past_the_end(&self) -> f64 {
+        let [rows, columns, depth] = self.config.tile.map(f64::from);
+        let steps = self.size.mnk[2] as f64 / depth;
+        let zeros = if self.is_portable() { 0.0 } else { (steps.ceil() - steps) * (rows + columns) };
+        zeros * SHORT_LINE * self.load.min(1.0) / f64::from(self.config.splits)
+    }
+
+    /// Like [`Self::busy`], for dot products: what a block waits for, and the work of all.
+    fn dots(&self) -> f64 {
+        let (&Self { config, size, load, resident, .. }, [bytes, _]) = (self, self.operand_bytes());
+        let ([rows, columns, depth], warps, steps) =
+            (config.tile.map(f64::from), f64::from(config.warps()), self.steps());
+        let (sums, each) = (rows * columns, depth / warps / f64::from(WARP));
+        let loads = (rows + columns) * each * if config.direct { 1.0 } else { bytes / 16.0 };
+        // A narrow element is widened first.
+        let products = (sums + rows + columns) * each;
+        let waits = steps * (DOT_WAIT[0] + DOT_WAIT[1] * loads + DOT_WAIT[2] * products)
+            + DOT_END[0] * sums
+            + DOT_END[1] * warps;
+        let work = DOT_BLOCK + warps / 4.0 * (steps * (DOT_WORK[0] * loads + products) + DOT_WORK[1] * sums);
+        let reading = load * (rows + columns) * size.mnk[2] as f64 * bytes / DOT_RATE;
+        waits * (load / resident).max(1.0) + overlapped(load.ceil() * work, reading, OVERLAP)
     }
 
     /// The cycles that a multiprocessor is busy for.
     fn busy(&self) -> f64 {
-        let Self { model, config, size, load, resident, .. } = *self;
+        let Self { model, config, load, resident, .. } = *self;
         let waves = if load > 1.0 { LENT * load + (1.0 - LENT) * load.ceil() } else { 1.0 };
-        let steps = size.mnk[2].div_ceil(config.tile[2] as usize).div_ceil(config.splits as usize).max(1);
-        let (together, [finish, inputs]) = (waves.min(resident), self.finish());
-        let products = steps as f64 * self.step(together);
+        let (steps, together, [finish, inputs]) = (self.steps(), waves.min(resident), self.finish());
+        let products = steps * self.step(together) + self.past_the_end();
         if config.teams() > 1 {
             // One team finishes while the other multiplies, and what it reads holds the other up.
-            let (products, finish) =
-                (products * (1.0 + DRIFT * (steps as f64 / 64.0).min(1.0)) + inputs / 4.0, TEAM * finish);
+            let (products, finish) = (products * (1.0 + DRIFT * (steps / 64.0).min(1.0)) + inputs / 4.0, TEAM * finish);
             waves * f64::max(products, (products + finish) / 2.0 + TURN) + finish + TILE
         } else if self.is_portable() {
             let vectors = f64::from(model.stage_bytes(config.tile)) / f64::from(16 * config.warps() * WARP);
@@ -170,12 +214,19 @@ impl Run<'_> {
         let (Self { model, config, size, load, .. }, bytes) = (self, self.operand_bytes());
         let ([m, n, k], in_flight) = (size.mnk.map(|size| size as f64), f64::from(config.tile[2] * config.stages));
         let read = |operand: usize| {
-            let is_reread = self.readers(operand) > self.cluster[1 - operand];
+            let is_reread = !config.is_dots() && self.readers(operand) > self.cluster[1 - operand];
             [m, n][operand] * k * bytes[operand] / size.repeats[operand] * if is_reread { 1.0 + REREAD } else { 1.0 }
         };
-        let runs = if k > in_flight { 1.0 + SHORT_RUNS * (1024.0 / (in_flight * bytes[1])).min(1.0) } else { 1.0 };
+        let runs = if k > in_flight && !config.is_dots() {
+            1.0 + SHORT_RUNS * (1024.0 / (in_flight * bytes[1])).min(1.0)
+        } else {
+            1.0
+        };
+        // A prefetch is of use if the block is there early, and the operands are not the last kernel's results.
+        let is_early = self.has_room() && config.splits == 1 && size.unaligned_bytes == 0;
+        let left = if is_early { 1.0 - HEAD_START * self.prefetched() / self.steps() } else { 1.0 };
         let written = m * n / f64::from(model.gates) * (f64::from(model.out_bytes) + model.epilogue.bytes);
-        size.batches as f64 * ((read(0) + read(1)) * runs + written) / (MEMORY_RATE * f64::from(model.sm_count))
+        size.batches as f64 * ((read(0) + read(1)) * runs * left + written) / (MEMORY_RATE * f64::from(model.sm_count))
             * (1.0 + FEW_READERS * (1.0 - load / load.ceil()))
     }
 
@@ -184,9 +235,11 @@ impl Run<'_> {
         let Self { model, config, size: Size { batches, mnk: [m, n, _], unaligned_bytes, .. }, .. } = *self;
         let (sms, rounds) = (f64::from(model.sm_count), f64::from(config.splits.div_ceil(PARTS_AT_ONCE)));
         let parts = batches as f64 * f64::from(config.splits) * m as f64 * n as f64 * model.sum_bytes() as f64;
+        let lines = self.lines(0)[0] + self.lines(1)[0];
+        let inside = (m.min(config.tile[0] as usize) * n.min(config.tile[1] as usize)) as f64;
         let extras = [
-            (2.0 * self.load > self.resident, GAP),
-            (!self.is_portable(), PIPELINE + STAGE * f64::from(config.stages)),
+            (!self.has_room(), GAP[usize::from(config.is_dots())] + PREFETCH * self.prefetched() * lines),
+            (!self.is_portable(), PIPELINE + STAGE * f64::from(config.stages) + LAST_STORE * inside),
             (self.cluster != [1.0; 2], CLUSTER),
             (config.splits > 1, PARTS + PARTS_ROUND * rounds + parts / (PARTS_RATE * sms)),
             (!config.direct && unaligned_bytes > 0, PACK + 2.0 * unaligned_bytes as f64 / (PACK_RATE * sms)),

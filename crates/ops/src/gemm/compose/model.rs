@@ -3,7 +3,7 @@
 use std::iter::successors;
 
 use warploom_runtime::lang::ir::Type;
-use warploom_runtime::lang::{Element, Factor, Order, Target};
+use warploom_runtime::lang::{Element, Factor, Order, Target, WARP};
 use warploom_runtime::{Device, Result};
 
 use super::cycles::tiles;
@@ -137,7 +137,7 @@ impl Model {
         // Fewer parts are added sooner, and a round of them costs the same however full it is.
         let rounds = successors(Some(PARTS_AT_ONCE), |splits| Some((splits * 5 / 4).next_multiple_of(PARTS_AT_ONCE)))
             .take_while(|&splits| splits < most);
-        let splits = rounds.chain([most]).filter(|&splits| splits > 1 && config.teams() == 1);
+        let splits = rounds.chain([most]).filter(|&splits| splits > 1 && config.teams() == 1 && !config.is_dots());
         let timed = splits.map(|splits| Config { splits, ..config }).map(|config| (self.cycles(&config, size), config));
         timed.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, config)| config)
     }
@@ -151,8 +151,19 @@ impl Model {
         self.arithmetic.factor.bytes().max(4) as usize
     }
 
+    /// The registers of a thread of dot products. Each load has one of its own.
+    pub(super) fn dot_registers(&self, config: &Config) -> u32 {
+        let ([rows, columns, depth], bytes) = (config.tile, self.arithmetic.factor.bytes());
+        let held =
+            (rows + columns) * depth / (config.warps() * WARP) * if config.direct { bytes.max(4) } else { bytes };
+        28 + (rows * columns * self.sum_bytes() as u32 + held) / 4
+    }
+
     /// The blocks that fit on a multiprocessor.
     pub(super) fn resident(&self, config: &Config) -> u32 {
+        if config.is_dots() {
+            return ((2048 / self.dot_registers(config)).min(64) / config.warps()).clamp(1, 32);
+        }
         let warps = config.warps() + 4 * u32::from(config.specialized().is_some());
         let by_registers = 2048 / (warps * (config.sum_registers(self.sum_bytes()) * 5 / 4 + 64));
         let by_memory = self.target.shared_bytes() / (config.stages * self.stage_bytes(config.tile) + 1024);

@@ -1,9 +1,12 @@
 //! The configurations that suit a kind of product, and the rules that any must keep.
 
-use warploom_runtime::lang::{Consumers, Feature, Order};
+use std::collections::BTreeSet;
+
+use warploom_runtime::lang::{Consumers, Feature, Order, WARP};
 use warploom_runtime::{Result, ensure};
 
 use super::Model;
+use crate::gemm::format::ALONG_K;
 use crate::gemm::quantized::SLICE;
 use crate::gemm::{Config, Tier};
 
@@ -33,6 +36,10 @@ const DIRECT: [Cut; 7] = [
     ([64, 64], [2, 2]),
     ([32, 128], [2, 2]),
 ];
+
+/// The rows and columns of the tiles of dot products.
+const DOTS: [[u32; 2]; 12] =
+    [[1, 1], [1, 2], [1, 4], [1, 8], [2, 2], [2, 4], [2, 8], [4, 1], [4, 2], [4, 4], [8, 1], [8, 2]];
 
 impl Model {
     /// Refuses a configuration that does not suit. Tracing finds the rest.
@@ -165,6 +172,22 @@ impl Model {
         }
         configs.retain(|config| self.suits(config));
         configs
+    }
+
+    /// The dot products that are worth trying. They serve only operands that lie along K.
+    pub(in crate::gemm) fn dots(&self, direct: bool) -> Vec<Config> {
+        // A block takes all of K in a step or two if there are few, and many blocks do better with fewer warps.
+        let covering = self.depth.clamp(128, 8192).next_power_of_two() as u32;
+        let least = if direct { 4 } else { 16 / self.arithmetic.factor.bytes() };
+        let cuts = [covering, covering / 2, 2048, 1024, 256].into_iter().filter(|&depth| depth <= covering);
+        let cuts = cuts.flat_map(|depth| [least, 2 * least, 4 * least].map(|each| (depth.max(WARP * least), each)));
+        let cuts = BTreeSet::from_iter(cuts.filter(|&(_, each)| each <= 16));
+        let config = |[rows, columns]: [u32; 2], &(depth, each)| {
+            let tier = Tier::Dots { warps: depth / each / WARP };
+            let config = Config { tile: [rows, columns, depth], stages: 1, band: 1, tier, splits: 1, direct };
+            self.check(config).ok().filter(|_| self.arithmetic.orders == ALONG_K && self.dot_registers(&config) <= 128)
+        };
+        DOTS.into_iter().flat_map(|tile| cuts.iter().filter_map(move |cut| config(tile, cut))).collect()
     }
 
     /// The tiles for Hopper, each with who multiplies it.
