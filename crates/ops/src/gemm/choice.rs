@@ -1,5 +1,6 @@
 //! Which configuration a plan uses for a run: the one that it was given, the tuned one, or the best on its menu.
 
+use std::collections::BTreeMap;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use warploom_runtime::{Device, Result, ensure};
@@ -16,8 +17,6 @@ const KERNELS: usize = 12;
 const FEW_ROWS: usize = 4096;
 /// All row counts from this one on get the same configuration.
 pub(super) const MANY_ROWS: usize = 1 << 18;
-/// How many choices a plan remembers. It is prime, since row counts are often round.
-const RECENT: usize = 13;
 /// How many configurations the tuner tries.
 const CANDIDATES: usize = 24;
 
@@ -57,8 +56,8 @@ pub(super) struct Choices {
     /// For an output that is not aligned and for one that is, each with few rows and with many. A configuration that splits
     /// K does so as far as a run allows.
     menus: [[OnceLock<Vec<Config>>; 2]; 2],
-    /// Recent choices, each in a place that follows from its rows.
-    recent: Mutex<[Option<(Situation, Config)>; RECENT]>,
+    /// The last choice for each bucket of rows.
+    recent: Mutex<BTreeMap<usize, Option<(Situation, Config)>>>,
 }
 
 impl Choices {
@@ -197,7 +196,8 @@ impl Choices {
         compile: Compile,
     ) -> Result<Config> {
         let situation = Situation { rows: bucket(situation.rows), ..situation };
-        let slot = &mut self.recent.lock().unwrap_or_else(PoisonError::into_inner)[situation.rows % RECENT];
+        let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        let slot = recent.entry(situation.rows).or_default();
         if let Some((_, config)) = slot.filter(|(known, _)| *known == situation) {
             return Ok(config);
         }
