@@ -204,7 +204,8 @@ pub enum Op {
     Fence(Fence),
 
     /// Starts a copy of `bytes` (4, 8 or 16) from a global address to a shared offset; of zeros where `when` is false.
-    CopyAsync { shared: Value, global: Value, bytes: u32, when: Value },
+    /// One of 16 bytes bypasses the L1 cache unless it is `cached`.
+    CopyAsync { shared: Value, global: Value, bytes: u32, when: Value, cached: bool },
     /// Closes the thread's group of [`Op::CopyAsync`]s, even an empty one.
     CopyCommit,
     /// Waits until at most so many of the thread's newest copy groups are unfinished.

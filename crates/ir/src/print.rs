@@ -137,8 +137,12 @@ impl Kernel {
             Op::Barrier { id, threads, wait } => {
                 format!("barrier {id}{}{}", optional("of", *threads), flag("without waiting", !wait))
             }
-            Op::CopyAsync { shared, global, bytes, when } => {
-                format!("copy_async shared[{shared}], global[{global}], {bytes}{}", guard(when))
+            Op::CopyAsync { shared, global, bytes, when, cached } => {
+                format!(
+                    "copy_async shared[{shared}], global[{global}], {bytes}{}{}",
+                    flag("cached", *cached),
+                    guard(when)
+                )
             }
             Op::CopyWait { pending } => format!("copy_wait {pending}"),
             Op::LoadMatrix { shared, transposed, .. } => {

@@ -350,7 +350,7 @@ impl Verifier<'_> {
                     threads.map_or(*wait, |threads| threads.is_multiple_of(32) && (32..=limit).contains(&threads));
                 words(&[*id]) && self.kernel.facts(*id).min < 16 && is_count
             }
-            Op::CopyAsync { shared, global, bytes, when } => {
+            Op::CopyAsync { shared, global, bytes, when, .. } => {
                 words(&[*shared]) && global.ty() == Type::U64 && matches!(bytes, 4 | 8 | 16) && is_bool(when)
             }
             Op::LoadMatrix { results, shared, .. } => {

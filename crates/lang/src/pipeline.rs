@@ -102,6 +102,7 @@ pub struct Filling {
     scope: Option<ScopeId>,
     bytes: Rc<Cell<u32>>,
     eviction: Eviction,
+    is_cached: bool,
 }
 
 fn scope() -> Option<ScopeId> {
@@ -342,6 +343,7 @@ impl Ring {
             scope: scope(),
             bytes: Rc::default(),
             eviction: Eviction::Normal,
+            is_cached: false,
         };
         line.resume(|| fill(&filling));
         trace::push(match filling.full {
@@ -399,6 +401,12 @@ impl Filling {
         Self { eviction, bytes: self.bytes.clone(), ..*self }
     }
 
+    /// The same stage, whose `cp.async` copies go through the L1 cache, or not. That suits short rows which many blocks
+    /// read: L1 asks L2 once for a line that would else be asked for 16 bytes at a time.
+    pub fn cached(&self, is_cached: bool) -> Self {
+        Self { is_cached, bytes: self.bytes.clone(), ..*self }
+    }
+
     /// Starts the copies that `fill` asks for so many times, in a loop on the device, with the index of each turn. It
     /// is the one loop that TMA's copies may stand in, and `fill` must not leave it.
     #[track_caller]
@@ -434,7 +442,7 @@ impl Filling {
     #[track_caller]
     pub fn multicast<T: Element, A: Access>(&self, from: &Window<T, A>, to: &Staged<T>, peers: Peers) {
         let (_line, tile) = (trace::line(), self.stage.tile(to));
-        let Some(full) = self.full else { return copy_async(from, &tile) };
+        let Some(full) = self.full else { return copy_async(from, &tile, self.is_cached) };
         self.check_scope();
         let Some(TmaBoxes { map, boxes }) = share(from, &tile, peers) else { return };
         let (multicast, eviction) = ((peers.count > 1).then(|| peers.mask.ir()), self.eviction);

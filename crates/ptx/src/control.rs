@@ -92,7 +92,9 @@ impl Emitter<'_> {
             Op::Fence(Fence::AsyncProxy) => emit!(self, "fence.proxy.async.shared::cta"),
             Op::Fence(Fence::MbarrierInit) => emit!(self, "fence.mbarrier_init.release.cluster"),
 
-            Op::CopyAsync { shared, global, bytes, when } => self.copy_async(shared, global, bytes, when),
+            Op::CopyAsync { shared, global, bytes, when, cached } => {
+                self.copy_async(shared, global, bytes, when, cached)
+            }
             Op::CopyCommit => emit!(self, "cp.async.commit_group"),
             Op::CopyWait { pending } => emit!(self, "cp.async.wait_group {pending}"),
 

@@ -131,14 +131,14 @@ impl Emitter<'_> {
         self.label(&end);
     }
 
-    pub(crate) fn copy_async(&mut self, shared: Value, global: Value, bytes: u32, when: Value) {
+    pub(crate) fn copy_async(&mut self, shared: Value, global: Value, bytes: u32, when: Value, cached: bool) {
         let mut operands = format!("{}, {}, {bytes}", self.shared(shared), self.global(global));
         if when != Value::TRUE {
             let choice = format!("{bytes}, 0, {}", self.operand(when));
             operands = format!("{operands}, {}", self.compute(Type::U32, "selp.b32", &choice));
         }
         // Only 16-byte copies can bypass L1.
-        emit!(self, "cp.async.{}.shared.global {operands}", if bytes == 16 { "cg" } else { "ca" });
+        emit!(self, "cp.async.{}.shared.global {operands}", if bytes == 16 && !cached { "cg" } else { "ca" });
     }
 
     pub(crate) fn arrive(&mut self, barrier: Value, rank: Option<Value>, bytes: Option<Value>) {

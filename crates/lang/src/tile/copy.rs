@@ -15,7 +15,7 @@ pub(super) fn row_major<T: Element, A: Access>(
 }
 
 /// Has all threads of the block copy a window. What cannot be proved to be vectors of global memory goes through registers.
-pub(crate) fn copy_async<T: Element, A: Access>(from: &Window<T, A>, to: &SharedTile<T>) {
+pub(crate) fn copy_async<T: Element, A: Access>(from: &Window<T, A>, to: &SharedTile<T>, cached: bool) {
     let (from, to) = row_major(from, to);
     let (size, target) = (size_of::<T>(), to.window());
     let spread = |bytes: usize| Distribution::coalesced(to.shape(), block_size(), bytes.div_ceil(size) as u32);
@@ -42,6 +42,7 @@ pub(crate) fn copy_async<T: Element, A: Access>(from: &Window<T, A>, to: &Shared
                 global: source.at(),
                 bytes: (count * size) as u32,
                 when: source.present,
+                cached,
             });
         }
     });

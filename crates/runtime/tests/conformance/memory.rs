@@ -113,7 +113,8 @@ pub fn async_copies(device: &Device) -> Outcome {
         for (group, (size, is_guarded)) in (0..).zip(groups) {
             let copies = if is_guarded { (thread() % 3).is_not(0) } else { ALWAYS };
             let global = copies.select(source + (thread() * size).cast(Type::U64), constant(Type::U64, 0)).0;
-            op(Op::CopyAsync { shared: (thread() * size + group * BYTES).0, global, bytes: size, when: copies.0 });
+            let shared = (thread() * size + group * BYTES).0;
+            op(Op::CopyAsync { shared, global, bytes: size, when: copies.0, cached: is_guarded });
             op(Op::CopyCommit);
         }
         op(Op::CopyCommit);

@@ -137,7 +137,7 @@ impl Cluster<'_> {
             Op::Fence(Fence::AsyncProxy) => self.note(|checker| checker.order.fence_proxy(site)),
             Op::Fence(Fence::MbarrierInit) => self.note(|checker| checker.fence_mbarriers(site)),
 
-            Op::CopyAsync { shared, global, bytes, when } => self.copy_async(site, shared, global, bytes, when)?,
+            Op::CopyAsync { shared, global, bytes, when, .. } => self.copy_async(site, shared, global, bytes, when)?,
             Op::CopyCommit => self.note(|checker| checker.order.commit(site, Track::Copies)),
             Op::CopyWait { pending } => self.note(|checker| checker.order.wait(site, Track::Copies, pending)),
 

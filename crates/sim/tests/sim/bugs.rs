@@ -35,7 +35,13 @@ fn load_box(memory: &Memory, column: u32, shared: u32) {
 
 #[track_caller]
 fn copy(memory: &Memory) {
-    op(Op::CopyAsync { shared: (thread() * 4).0, global: address(memory, 0), bytes: 4, when: Value::TRUE });
+    op(Op::CopyAsync {
+        shared: (thread() * 4).0,
+        global: address(memory, 0),
+        bytes: 4,
+        when: Value::TRUE,
+        cached: false,
+    });
 }
 
 #[test]

@@ -39,7 +39,7 @@ fn portable_gemm(input: Type, size: u32, [a, b, out]: [&Memory; 3]) -> Kernel {
                 let from_b = address(b, ((k * 32 + piece / 16) * size + column + piece % 16 * 8) * 2);
                 for (global, base) in [(from_a, 0), (from_b, 8192)] {
                     let shared = (k % 2 * 16_384 + piece * 16 + base).0;
-                    op(Op::CopyAsync { shared, global, bytes: 16, when: k.below(size / 32).0 });
+                    op(Op::CopyAsync { shared, global, bytes: 16, when: k.below(size / 32).0, cached: false });
                 }
             }
             op(Op::CopyCommit);

@@ -10,6 +10,9 @@ use super::Product;
 use super::stages::Stages;
 use crate::gemm::Config;
 
+/// So few stages are for a short K, whose rows share cache lines.
+const FEW_STAGES: u32 = 3;
+
 #[device]
 pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config) {
     set_block([config.warps() * WARP]);
@@ -26,7 +29,7 @@ pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config
         let produce = |step: Val<u32>| {
             pipeline.produce(|stage| {
                 if step < steps {
-                    stages.fill(stage, work, first + step, [Peers::alone(); 2]);
+                    stages.fill(&stage.cached(config.stages <= FEW_STAGES), work, first + step, [Peers::alone(); 2]);
                 }
             });
         };
