@@ -21,6 +21,13 @@ struct Run<'a> {
     resident: f64,
 }
 
+/// The cache lines that a block receives in a step, those that L2 is asked for, and the cycles that TMA takes for them.
+struct Lines {
+    received: f64,
+    requested: f64,
+    cycles: f64,
+}
+
 impl Model {
     /// The cycles that a configuration takes.
     pub fn cycles(&self, config: &Config, size: Size) -> f64 {
@@ -89,8 +96,8 @@ impl Run<'_> {
         f64::max(rows * columns / rate + conversion / LANE_RATE, read / SHARED_RATE)
     }
 
-    /// The cache lines of one step's tile of an operand: those that a block receives, asks for, and finds outside it.
-    fn lines(&self, operand: usize) -> [f64; 3] {
+    /// One step's tile of an operand: the first along the output, or the last.
+    fn lines(&self, operand: usize, is_last: bool) -> Lines {
         let (Self { config, size, .. }, bytes) = (self, self.operand_bytes()[operand]);
         let (extent, side) = (size.mnk[operand] as f64, f64::from(config.tile[operand]));
         let is_along_k = self.model.arithmetic.orders[operand] == [Order::RowMajor, Order::ColumnMajor][operand];
@@ -101,14 +108,23 @@ impl Run<'_> {
         let (touched, has_neighbours) =
             (lines * (1.0 + STRADDLE * straddling), operand == 0 && config.band == 1 && self.load <= 1.0);
         let peers = self.cluster[1 - operand].max(if has_neighbours { NEIGHBOURS.min(self.readers(0)) } else { 1.0 });
-        [side * touched, side.min(extent) * touched / peers, (side - extent).max(0.0) * lines]
+        let reach = if is_last { (extent / side).ceil() * side } else { side };
+        let (share, asked) = (side / self.cluster[1 - operand], touched / peers);
+        let outside = (reach - extent).clamp(0.0, share);
+        let requests = (share - outside) * self.cluster[1 - operand] * asked;
+        Lines {
+            received: side * touched,
+            requested: side.min(extent) * asked,
+            cycles: side * touched * RECEIVE + requests * REQUEST + outside * lines * OUTSIDE,
+        }
     }
 
     /// The cycles of one step, where so many blocks are at work `together`.
     fn step(&self, together: f64) -> f64 {
-        let (config, [a, b], [a_bytes, b_bytes]) = (self.config, [self.lines(0), self.lines(1)], self.operand_bytes());
-        let ([rows, columns, depth], [received, requests, outside]) =
-            (config.tile.map(f64::from), [0, 1, 2].map(|kind| a[kind] + b[kind]));
+        let (config, [a_bytes, b_bytes]) = (self.config, self.operand_bytes());
+        let [rows, columns, depth] = config.tile.map(f64::from);
+        let [[a, b], [last_a, last_b]] =
+            [false, true].map(|is_last| [0, 1].map(|operand| self.lines(operand, is_last)));
         let (product, wait) =
             (depth * self.product(), LATENCY[usize::from(self.is_portable())] / f64::from(config.stages - 1));
         let stalled = product + if b_bytes < a_bytes { SCALES / together } else { 0.0 };
@@ -121,10 +137,11 @@ impl Run<'_> {
         } else if self.is_portable() {
             beside(depth * (rows * a_bytes + columns * b_bytes) / COPY_RATE)
         } else {
-            beside(received * RECEIVE + requests * REQUEST + outside * OUTSIDE)
+            let (usual, last) = (beside(a.cycles + b.cycles), beside(last_a.cycles + last_b.cycles));
+            usual + EDGE * (last - usual).max(0.0)
         };
         let is_lone = matches!(config.tier, Tier::Hopper { .. }) && config.tile[0] == 64;
-        cycles + requests * FETCH * self.load.min(1.0) + if is_lone { LONE_STEP } else { 0.0 }
+        cycles + (a.requested + b.requested) * FETCH * self.load.min(1.0) + if is_lone { LONE_STEP } else { 0.0 }
     }
 
     /// The cycles of a tile's epilogue and stores, and those of reading the epilogue's inputs.
@@ -235,7 +252,7 @@ impl Run<'_> {
         let Self { model, config, size: Size { batches, mnk: [m, n, _], unaligned_bytes, .. }, .. } = *self;
         let (sms, rounds) = (f64::from(model.sm_count), f64::from(config.splits.div_ceil(PARTS_AT_ONCE)));
         let parts = batches as f64 * f64::from(config.splits) * m as f64 * n as f64 * model.sum_bytes() as f64;
-        let lines = self.lines(0)[0] + self.lines(1)[0];
+        let lines = self.lines(0, false).received + self.lines(1, false).received;
         let inside = (m.min(config.tile[0] as usize) * n.min(config.tile[1] as usize)) as f64;
         let extras = [
             (!self.has_room(), GAP[usize::from(config.is_dots())] + PREFETCH * self.prefetched() * lines),

@@ -14,51 +14,53 @@ pub(super) const MMA_RATE: f64 = 2304.0;
 /// Its multiply-adds of `f32` or `f64` in a cycle.
 pub(super) const WIDE_RATE: f64 = 110.0;
 
-/// The cycles that 128 bytes take to reach its shared memory by TMA, those more if it asks for them itself, and those more
-/// if they are outside the matrix.
-pub(super) const RECEIVE: f64 = 0.279;
-pub(super) const REQUEST: f64 = 1.07;
-pub(super) const OUTSIDE: f64 = 2.05;
+/// The cycles that 128 bytes take to reach its shared memory by TMA, those more if it asks for them itself, and those in
+/// their place if they are outside the matrix.
+pub(super) const RECEIVE: f64 = 0.157;
+pub(super) const REQUEST: f64 = 0.978;
+pub(super) const OUTSIDE: f64 = 2.22;
+/// How much the others wait for the blocks at the matrix's edge, where those are slower.
+pub(super) const EDGE: f64 = 0.55;
 /// The cycles that a row takes more if its box reaches past the end of K.
-pub(super) const SHORT_LINE: f64 = 4.42;
+pub(super) const SHORT_LINE: f64 = 4.58;
 /// How much more a row costs if it lies in two cache lines.
-pub(super) const STRADDLE: f64 = 0.861;
+pub(super) const STRADDLE: f64 = 1.15;
 /// How many of the blocks that start side by side on the same rows get A for the cost of one.
 pub(super) const NEIGHBOURS: f64 = 1.7;
 /// The cycles that the power of one request to L2 costs it, on a full GPU.
-pub(super) const FETCH: f64 = 0.644;
+pub(super) const FETCH: f64 = 0.585;
 /// The cycles that requests for one line of L2 each take when many blocks make them at once: TMA's, and those of threads.
-pub(super) const SAME_LINE: [f64; 2] = [0.865, 0.39];
+pub(super) const SAME_LINE: [f64; 2] = [0.698, 0.34];
 /// The cycles until a stage is full: by TMA, and by `cp.async`.
-pub(super) const LATENCY: [f64; 2] = [814.0, 481.0];
+pub(super) const LATENCY: [f64; 2] = [830.0, 446.0];
 /// The bytes that `cp.async` brings in a cycle.
-pub(super) const COPY_RATE: f64 = 23.2;
+pub(super) const COPY_RATE: f64 = 25.9;
 /// The cycles that a step of quantised weights waits for their scales.
 pub(super) const SCALES: f64 = 600.0;
 /// For a direct kernel: the elements that reach shared memory in a cycle, and the cycles of a step and of each element
 /// that a thread loads in it.
-pub(super) const DIRECT_RATE: f64 = 29.8;
-pub(super) const DIRECT_LATENCY: [f64; 2] = [461.0, 14.2];
+pub(super) const DIRECT_RATE: f64 = 32.6;
+pub(super) const DIRECT_LATENCY: [f64; 2] = [491.0, 15.0];
 /// The cycles that the barriers of a step take, and those more where no second warpgroup or product hides them.
-pub(super) const STEP: f64 = 59.1;
+pub(super) const STEP: f64 = 55.4;
 pub(super) const LONE_STEP: f64 = 25.0;
 /// A step's loads and its products overlap as in a norm of this order.
-pub(super) const STEP_OVERLAP: f64 = 2.37;
+pub(super) const STEP_OVERLAP: f64 = 1.87;
 /// The cycles that the start of a tile takes, and the hand-over between teams.
-pub(super) const TILE: f64 = 35.2;
+pub(super) const TILE: f64 = 39.6;
 pub(super) const TURN: f64 = 249.0;
 /// The cycles that each sum, and each vector of a stage, takes a thread of a portable kernel, whose code runs only once.
-pub(super) const COLD_CODE: f64 = 20.2;
+pub(super) const COLD_CODE: f64 = 17.5;
 
 /// The instructions that an element of the output takes, where it is aligned and where it is not: from a warpgroup, from a
 /// warp through shared memory, and from a warp's registers.
-pub(super) const WARPGROUP_STORE: [f64; 2] = [8.85, 13.1];
-pub(super) const WARP_STORE: [f64; 2] = [1.91, 3.31];
-pub(super) const REGISTER_STORE: [f64; 2] = [18.5, 72.2];
+pub(super) const WARPGROUP_STORE: [f64; 2] = [8.85, 11.5];
+pub(super) const WARP_STORE: [f64; 2] = [0.886, 2.62];
+pub(super) const REGISTER_STORE: [f64; 2] = [15.7, 69.3];
 /// Those more for each further piece that a warpgroup's 64 columns are cut into.
-pub(super) const NARROW_STORE: [f64; 2] = [2.03, 1.75];
+pub(super) const NARROW_STORE: [f64; 2] = [2.03, 2.3];
 /// Those more for each place of a tile whose output is not aligned, inside it or not.
-pub(super) const UNALIGNED_TILE: f64 = 7.45;
+pub(super) const UNALIGNED_TILE: f64 = 9.24;
 /// How much longer one team of two takes to finish a tile than both would.
 pub(super) const TEAM: f64 = 2.03;
 /// How much slower teams multiply tiles of 64 steps or more.
@@ -67,14 +69,14 @@ pub(super) const DRIFT: f64 = 0.04;
 pub(super) const FRAGMENT_RATE: f64 = 32.0;
 
 /// The cycles that a block of dot products waits in a step: at least, for each load of a thread, and for each product.
-pub(super) const DOT_WAIT: [f64; 3] = [473.0, 5.28, 1.37];
+pub(super) const DOT_WAIT: [f64; 3] = [478.0, 5.48, 1.48];
 /// Those at its end, for each sum and for each warp.
-pub(super) const DOT_END: [f64; 2] = [19.2, 31.3];
+pub(super) const DOT_END: [f64; 2] = [17.3, 36.9];
 /// The instructions that go with each load and with each sum, and the cycles that the block's start takes.
-pub(super) const DOT_WORK: [f64; 2] = [2.52, 9.78];
-pub(super) const DOT_BLOCK: f64 = 78.1;
+pub(super) const DOT_WORK: [f64; 2] = [2.23, 9.74];
+pub(super) const DOT_BLOCK: f64 = 77.8;
 /// The bytes that reach the registers of dot products in a cycle.
-pub(super) const DOT_RATE: f64 = 73.0;
+pub(super) const DOT_RATE: f64 = 71.1;
 
 /// How much of their time the multiprocessors that sit out a last wave lend the others, since a full GPU runs at its
 /// power limit.
@@ -90,25 +92,25 @@ pub(super) const SHORT_RUNS: f64 = 0.0985;
 pub(super) const REREAD: f64 = 0.161;
 pub(super) const FEW_READERS: f64 = 0.178;
 /// The share of the prefetched steps that arrives while the last kernel ends.
-pub(super) const HEAD_START: f64 = 0.37;
+pub(super) const HEAD_START: f64 = 0.358;
 /// Memory's time and its own overlap as in a norm of this order.
 pub(super) const OVERLAP: f64 = 3.89;
 
 /// The cycles that a kernel takes to do nothing, and those more if its blocks cannot start beside the last kernel's:
 /// for tiles, for dot products, and for each line that is then prefetched in vain.
-pub(super) const LAUNCH: f64 = 1250.0;
-pub(super) const GAP: [f64; 2] = [533.0, 407.0];
-pub(super) const PREFETCH: f64 = 0.473;
+pub(super) const LAUNCH: f64 = 1240.0;
+pub(super) const GAP: [f64; 2] = [588.0, 503.0];
+pub(super) const PREFETCH: f64 = 0.45;
 /// Those more for a specialised pipeline, for each of its stages, for each element of its last tile, and for clusters.
-pub(super) const PIPELINE: f64 = 428.0;
-pub(super) const STAGE: f64 = 27.3;
-pub(super) const LAST_STORE: f64 = 0.0235;
-pub(super) const CLUSTER: f64 = 95.1;
+pub(super) const PIPELINE: f64 = 357.0;
+pub(super) const STAGE: f64 = 27.1;
+pub(super) const LAST_STORE: f64 = 0.0266;
+pub(super) const CLUSTER: f64 = 86.2;
 /// The cycles that adding the parts of K takes at least, those of each round of loads, and its share of their bytes in a
 /// cycle.
-pub(super) const PARTS: f64 = 2190.0;
-pub(super) const PARTS_ROUND: f64 = 294.0;
-pub(super) const PARTS_RATE: f64 = 7.96;
+pub(super) const PARTS: f64 = 2360.0;
+pub(super) const PARTS_ROUND: f64 = 263.0;
+pub(super) const PARTS_RATE: f64 = 7.24;
 /// The cycles that copying operands takes at least, and its share of their bytes in a cycle.
-pub(super) const PACK: f64 = 2170.0;
-pub(super) const PACK_RATE: f64 = 18.9;
+pub(super) const PACK: f64 = 2220.0;
+pub(super) const PACK_RATE: f64 = 19.2;

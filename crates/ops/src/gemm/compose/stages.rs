@@ -42,12 +42,17 @@ impl<'a, A: Factor, B: Element> Stages<'a, A, B> {
     }
 
     /// The windows of one step.
-    fn windows(&self, Work { batch, origin: [row, column], .. }: Work, step: Val<u32>) -> (Window<A>, Vec<Strip<B>>) {
-        let (Product { loader, destination, .. }, [m, n, k]) = (self.product, self.config.tile);
+    fn windows(&self, Work { batch, origin, .. }: Work, step: Val<u32>) -> (Window<A>, Vec<Strip<B>>) {
+        let (Product { loader, destination, tiles, .. }, [m, n, k]) = (self.product, self.config.tile);
+        // A cluster's last tile may lie wholly outside. TMA is slower at zeros than at data, so it loads the first one's.
+        let [row, column] = [0, 1].map(|dim| match self.config.cluster()[dim] {
+            1 => origin[dim],
+            _ => origin[dim].lt(tiles.shape[dim]).select(origin[dim], 0),
+        });
         let gates = destination.gates();
         let shape = [self.b_shape[0], if gates == 1 { n } else { self.width }];
         let strip = |index: u32| {
-            let column = self.product.tiles.column(column + index / gates * shape[1], index % gates);
+            let column = tiles.column(column + index / gates * shape[1], index % gates);
             (loader.b(batch, column, step, shape), self.b.part([0, index * shape[1]], shape))
         };
         (loader.a(batch, row, step, [m, k]), (0..n / shape[1].max(1)).map(strip).collect())

@@ -9,7 +9,7 @@ use crate::gemm::Config;
 #[must_use]
 pub struct Tiles {
     batches: Val<u32>,
-    shape: [Val<u32>; 2],
+    pub(super) shape: [Val<u32>; 2],
     pub(super) parts: Val<u32>,
     groups: Option<In<u32, 2>>,
 }
