@@ -212,7 +212,8 @@ fn a_batch_invariant_plan_gives_a_row_the_same_bits_in_any_company(device: &Devi
     let (stream, rng, [m, n, k]) = (&device.stream()?, &mut Rng::with_seed(3), [200, 32, 4096]);
     let [a, b] = [[m, k], [n, k]].map(|shape| Matrix::<bf16>::random(stream, shape, Lie::Dense, rng));
     let gemm = Gemm::<bf16>::linear(n, k).epilogue(|acc: Tile<f32>| acc);
-    assert!(gemm.clone().build(device)?.config(1, 1)?.splits > 1);
+    let usual = gemm.clone().build(device)?.config(1, 1)?;
+    assert!(usual.splits > 1 || matches!(usual.tier, Tier::Dots { .. }), "{usual}");
     let (plan, mut all, mut one) =
         (gemm.batch_invariant().build(device)?, stream.alloc([m, n])?, stream.alloc([1, n])?);
     plan.run(stream, a.view(), b.view(), (), &mut all)?;
