@@ -9,7 +9,7 @@ use super::shape::Problem;
 use super::{Config, Direct, Form, NAME, Pass};
 use crate::gemm::compose::{Arithmetic, Model, Size};
 use crate::gemm::epilogue::Fusion;
-use crate::gemm::{self, Input, Tier};
+use crate::gemm::{self, Input, Reads, Tier};
 
 /// The most products of a group's channels for which a direct kernel is faster than tiles that are mostly empty.
 const SMALL_GROUP: u32 = 64;
@@ -89,7 +89,11 @@ impl Chooser {
                 ensure!(!is_hopper || self.suits_tma, NAME, "{config}: TMA cannot take this filter, stride or padding");
                 let is_even = !problem.has_phases() || !has_teams && inner.splits == 1;
                 ensure!(is_even, NAME, "{config}: the phases of a strided gradient have neither teams nor splits");
-                ensure!(!inner.direct, NAME, "{config}: operands that are not aligned are always copied");
+                ensure!(
+                    inner.reads == Reads::Vectors,
+                    NAME,
+                    "{config}: operands that are not aligned are always copied"
+                );
                 self.model(form).check(inner)?;
             }
             Config::Direct(Direct { channels, pixels }) => {
@@ -219,7 +223,7 @@ impl Chooser {
         let fresh: f64 = overlapping.iter().map(|it| f64::from(it.stride.min(it.size)) / f64::from(it.size)).product();
         let timed = |([rows, columns], depth, warps): ([u32; 2], u32, u32)| {
             let (tile, tier) = ([rows * warps, columns, depth], Tier::Portable { warps: [warps, 1] });
-            let config = gemm::Config { tile, stages: 2, band: 1, tier, splits: 1, direct: false };
+            let config = gemm::Config { tile, stages: 2, band: 1, tier, splits: 1, reads: Reads::Vectors };
             let Size { batches, mnk: [m, n, k], unaligned_bytes, .. } = self.gemm_size(&config, Form::Unstaged, batch);
             let tiles = batches * m.div_ceil(tile[0] as usize) * n.div_ceil(columns as usize);
             let [rows, columns, depth, warps] = [rows, columns, depth, warps].map(f64::from);
@@ -241,7 +245,7 @@ impl Chooser {
     fn products(&self, form: Form, batch: usize, aligned: bool) -> Vec<(f64, Config)> {
         let (model, size) = (self.model(form).with_aligned(aligned), |config: &_| self.gemm_size(config, form, batch));
         let taller = |config| [Some(config), aligned.then(|| self.taller(config)).flatten()];
-        let tiles = model.candidates(1, false).into_iter().flat_map(taller).flatten();
+        let tiles = model.candidates(1).into_iter().flat_map(taller).flatten();
         let splits = |config| [Some(config), model.split(config, size(&config))];
         let timed = |config: gemm::Config| {
             // The tiles that share their patches run together.

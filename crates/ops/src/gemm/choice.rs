@@ -1,14 +1,14 @@
 //! Which configuration a plan uses for a run: the one that it was given, the tuned one, or the best on its menu.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use warploom_runtime::{Device, Result, ensure};
 
-use super::Config;
 use super::compose::{Model, Size};
 use super::menu::select;
 use super::problem::Problem;
+use super::{Config, Reads};
 use crate::tuning::{Entry, Tuned};
 
 /// The most kernels that go with a menu: its own, and those that list groups, pack, add parts and conclude totals.
@@ -35,8 +35,8 @@ pub(super) struct Situation {
     pub(super) aligned: bool,
     /// The bytes that must be packed for each row of A, and for each batch of B.
     pub(super) unaligned_bytes: [usize; 2],
-    /// Whether a direct kernel can read the operands.
-    pub(super) may_be_direct: bool,
+    /// How those that are not aligned can be read where they are, if their rows are contiguous.
+    pub(super) in_place: Option<Reads>,
 }
 
 /// The row count that stands for all near it.
@@ -89,22 +89,26 @@ impl Choices {
         Size { unaligned_bytes, ..Size::new(batches, [rows, n, k]) }
     }
 
-    /// All that suit, and those of them that can split K once more, marked so.
-    fn space(&self, aligned: bool, direct: bool) -> Vec<Config> {
-        let model = self.model.with_aligned(aligned).with_depth(self.problem.k);
-        let whole = model.candidates(self.problem.n, direct);
-        let split = whole
-            .iter()
-            .map(|&config| Config { splits: 2, ..config })
-            .filter(|&config| self.problem.may_split && self.model.check(config).is_ok());
-        let dots = [false, true].into_iter().filter(|&is_direct| self.problem.may_split && (direct || !is_direct));
-        whole.iter().copied().chain(split).chain(dots.flat_map(|direct| model.dots(direct))).collect()
+    /// All that suit some situations, and those of them that can split K once more, marked so.
+    fn space(&self, aligned: bool, situations: &[Situation]) -> Vec<Config> {
+        let (model, Problem { n, may_split, .. }) =
+            (self.model.with_aligned(aligned).with_depth(self.problem.k), self.problem);
+        let in_place = BTreeSet::from_iter(situations.iter().filter_map(|situation| situation.in_place));
+        let mut whole = model.candidates(n);
+        whole.extend(in_place.iter().flat_map(|&reads| model.unaligned(n, reads)));
+        if !may_split {
+            return whole;
+        }
+        let split =
+            whole.iter().map(|&config| Config { splits: 2, ..config }).filter(|&config| model.check(config).is_ok());
+        let dots = in_place.into_iter().chain([Reads::Vectors]).flat_map(|reads| model.dots(reads));
+        whole.iter().copied().chain(split).chain(dots).collect()
     }
 
     /// A configuration as it would run, if it can, and its cycles.
     fn timed(&self, config: Config, situation: Situation) -> Option<(f64, Config)> {
         let (model, size) = (self.model.with_aligned(situation.aligned), self.size(situation));
-        (!config.direct || situation.may_be_direct && size.unaligned_bytes > 0).then_some(())?;
+        (config.reads == Reads::Vectors || Some(config.reads) <= situation.in_place).then_some(())?;
         let config = if config.splits > 1 { model.split(config, size)? } else { config };
         Some((model.cycles(&config, size), config))
     }
@@ -120,15 +124,13 @@ impl Choices {
             let rows = rows.filter(|&rows| (rows > FEW_ROWS) == many);
             let samples = Vec::from_iter(rows.map(|rows| Situation { aligned, ..dense(rows) }));
             let costs = |config| {
-                let cost = |&sample| self.timed(config, sample).map_or(f64::INFINITY, |timed| timed.0.ln());
+                let cost = |&sample| self.timed(config, sample).map_or(f64::INFINITY, |timed| timed.0);
                 (config, Vec::from_iter(samples.iter().map(cost)))
             };
-            let packed = Vec::from_iter(samples.iter().filter(|sample| sample.unaligned_bytes != [0; 2]));
-            let space = self.space(aligned, packed.iter().any(|sample| sample.may_be_direct));
-            let others =
-                [self.problem.may_split, self.problem.is_grouped, !packed.is_empty(), self.model.has_other_outputs()];
+            let (space, packs) = (self.space(aligned, &samples), samples.iter().any(|it| it.unaligned_bytes != [0; 2]));
+            let others = [self.problem.may_split, self.problem.is_grouped, packs, self.model.has_other_outputs()];
             let room = KERNELS - others.into_iter().filter(|&is_needed| is_needed).count();
-            select(&Vec::from_iter(space.into_iter().map(costs)), room)
+            select(space.into_iter().map(costs).collect(), room)
         })
     }
 
@@ -158,11 +160,12 @@ impl Choices {
     }
 
     /// The end of a problem's name in the tuning file.
-    fn suffix(Situation { batches, rows, aligned, unaligned_bytes, may_be_direct }: Situation) -> String {
+    fn suffix(Situation { batches, rows, aligned, unaligned_bytes, in_place }: Situation) -> String {
         let flags = [
             (!aligned, UNALIGNED_OUTPUT),
             (unaligned_bytes != [0; 2], " unaligned-operands"),
-            (!may_be_direct, " strided"),
+            (unaligned_bytes != [0; 2] && in_place.is_none(), " strided"),
+            (in_place == Some(Reads::Words), " words"),
         ];
         flags
             .into_iter()
@@ -213,7 +216,8 @@ impl Choices {
 
     /// What the tuner tries: the model's own choice, and then those that it rates best, with no tile too often.
     pub(super) fn candidates(&self, situation: Situation, dense: &dyn Fn(usize) -> Situation) -> Result<Vec<Config>> {
-        let space = self.space(situation.aligned, true).into_iter().filter_map(|config| self.timed(config, situation));
+        let space =
+            self.space(situation.aligned, &[situation]).into_iter().filter_map(|config| self.timed(config, situation));
         let (model, size) = (self.model.with_aligned(situation.aligned), self.size(situation));
         let halved = |(cycles, config): (f64, Config)| {
             let half = Config { splits: config.splits / 2, ..config };

@@ -12,8 +12,8 @@ const MOST_HELD: u32 = 160;
 /// How a GEMM's kernel is cut. Any one is right, or is refused with the reason.
 ///
 /// It prints as, and parses from, `128x256x64,stages=4,band=8` and then `,warpgroups=2,teams=1,cluster=2x1` for Hopper,
-/// `,warps=1x4,cluster=1x1` for its warps, `,warps=2x2` for the portable tier, or `,dots=8`. `,splits=4` and `,direct` may
-/// follow.
+/// `,warps=1x4,cluster=1x1` for its warps, `,warps=2x2` for the portable tier, or `,dots=8`. `,splits=4` may follow,
+/// and then `,words` or `,elements`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
     /// The M, N and K of a block's tile.
@@ -26,8 +26,39 @@ pub struct Config {
     pub tier: Tier,
     /// The parts that K is split into, at most. If there are several, a second kernel adds their sums.
     pub splits: u32,
-    /// Whether a kernel without TMA reads unaligned operands where they are, element by element, and not from a copy.
-    pub direct: bool,
+    /// How a kernel without TMA reads its operands.
+    pub reads: Reads,
+}
+
+/// The pieces in which a kernel reads its operands. Those that are not aligned to them are copied first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Reads {
+    /// One element at a time, from any contiguous rows.
+    Elements,
+    /// Four bytes at a time, which is the least that can be copied asynchronously.
+    Words,
+    /// Sixteen bytes at a time.
+    Vectors,
+}
+
+impl Reads {
+    /// Their size, for elements of so many bytes.
+    pub(super) fn bytes(self, element: u32) -> u32 {
+        match self {
+            Self::Elements => element,
+            Self::Words => element.max(4),
+            Self::Vectors => 16,
+        }
+    }
+
+    /// How a configuration's text ends.
+    fn suffix(self) -> &'static str {
+        match self {
+            Self::Elements => ",elements",
+            Self::Words => ",words",
+            Self::Vectors => "",
+        }
+    }
 }
 
 /// A family of kernels.
@@ -162,7 +193,7 @@ impl Config {
             "gemm",
             "{self}: up to 16 warps multiply, and on Hopper they come in fours"
         );
-        ensure!(is_portable || !self.direct, "gemm", "{self}: a kernel for Hopper cannot be direct");
+        ensure!(is_portable || self.reads == Reads::Vectors, "gemm", "{self}: TMA reads only vectors");
         ensure!(teams == 1 || self.splits == 1, "gemm", "{self}: teams cannot take turns at parts of K");
         Ok(self)
     }
@@ -191,7 +222,7 @@ impl Config {
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { tile: [m, n, k], stages, band, tier, splits, direct } = *self;
+        let Self { tile: [m, n, k], stages, band, tier, splits, reads } = *self;
         write!(f, "{m}x{n}x{k},stages={stages},band={band}")?;
         match tier {
             Tier::Hopper { consumers: Consumers { warpgroups, teams }, .. } => {
@@ -208,7 +239,7 @@ impl fmt::Display for Config {
         if splits != 1 {
             write!(f, ",splits={splits}")?;
         }
-        f.write_str(if direct { ",direct" } else { "" })
+        f.write_str(reads.suffix())
     }
 }
 
@@ -233,7 +264,9 @@ impl FromStr for Config {
                 [rows, columns, down, across] => Tier::HopperWarps { warps: [rows, columns], cluster: [down, across] },
                 _ => return None,
             };
-            Some(Self { tile: [m, n, k], stages, band, tier, splits, direct: text.contains("direct") })
+            let reads =
+                [Reads::Elements, Reads::Words, Reads::Vectors].into_iter().find(|it| text.ends_with(it.suffix()))?;
+            Some(Self { tile: [m, n, k], stages, band, tier, splits, reads })
         });
         let forms =
             "`128x256x64,stages=4,band=8,warpgroups=2,teams=1,cluster=2x1` or `128x128x64,stages=3,band=8,warps=2x2`";

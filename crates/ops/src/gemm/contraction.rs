@@ -11,7 +11,7 @@ use super::input::of_batch;
 use super::kernels::Batches;
 use super::matrices::Strided;
 use super::problem::MAX_SIZE;
-use super::{Config, Fusion, Gemm, Matrices, MatricesMut, Plan};
+use super::{Config, Fusion, Gemm, Matrices, MatricesMut, Plan, Reads};
 use crate::image::Kernels;
 use crate::tuning::{Outcome, Ranked, Tuned, rank};
 
@@ -309,7 +309,7 @@ impl<T: Factor, const A: usize, const B: usize, const R: usize> Contraction<T, A
     /// Those for merged views that the model rates best, from the best on.
     fn candidates(&self) -> Result<Vec<Config>> {
         let (model, size) = (self.model()?, self.size());
-        let mut direct = Vec::from_iter(model.candidates(size.mnk[1], true).into_iter().filter(|config| config.direct));
+        let mut direct = model.unaligned(size.mnk[1], Reads::Elements);
         direct.sort_by(|a, b| model.cycles(a, size).total_cmp(&model.cycles(b, size)));
         direct.truncate(CANDIDATES);
         ensure!(!direct.is_empty(), NAME, "no configuration suits this problem");
@@ -319,9 +319,9 @@ impl<T: Factor, const A: usize, const B: usize, const R: usize> Contraction<T, A
     fn kernel(&self, config: Config) -> Result<Arc<Kernel<Parameters<T, A, B, R>>>> {
         self.merged.get(config, || {
             ensure!(
-                config.direct && config.splits == 1,
+                config.reads == Reads::Elements && config.splits == 1,
                 NAME,
-                "{config}: merged views are read directly, and all of K"
+                "{config}: merged views are read in elements, and all of K"
             );
             contract::compile(&self.device, &self.tensors, self.orders(), self.model()?.check(config)?)
         })

@@ -5,7 +5,7 @@ use warploom_runtime::lang::{Element, Factor, In, Order, Out, Val, Window, kerne
 use super::compose::{Destination, Finish, Loader, PARTS_AT_ONCE, Product, Tiles, Work};
 use super::input::of_batch;
 use super::totals::Subtotals;
-use super::{Config, Format, Fusion, Gemm, Input};
+use super::{Config, Format, Fusion, Gemm, Input, Reads};
 
 /// A as M by K and B as K by N, both perhaps padded with zeros; their scales; and K.
 pub(super) type Operands<T, F> = (In<T, 3>, In<<F as Format<T>>::B, 3>, <F as Format<T>>::Scales, Val<u32>);
@@ -38,13 +38,17 @@ impl<A: Element, B: Element> Loader<A, B> for Batches<A, B> {
     }
 }
 
-/// An operand whose lines are contiguous in this order, and aligned unless the kernel is `direct`.
-fn declare<T: Element>(operand: In<T, 3>, batches: Val<u32>, order: Order, direct: bool) -> In<T, 3> {
+/// An operand whose lines are contiguous in this order, and aligned for these reads.
+fn declare<T: Element>(operand: In<T, 3>, batches: Val<u32>, order: Order, reads: Reads) -> In<T, 3> {
     let turn = |view: In<T, 3>| {
         if order == Order::RowMajor { view } else { view.transform(|layout| layout.permute([0, 2, 1])) }
     };
     let lines = turn(operand.with_extent(0, batches));
-    turn(if direct { lines.with_contiguous_rows() } else { lines.with_aligned_rows(16) })
+    turn(if reads == Reads::Elements {
+        lines.with_contiguous_rows()
+    } else {
+        lines.with_aligned_rows(reads.bytes(T::TYPE.bytes()))
+    })
 }
 
 /// Traces the product.
@@ -59,8 +63,8 @@ unsafe fn multiply<T: Factor, F: Format<T>>(
     destination: &dyn Finish<T::Sum>,
 ) {
     let loader = Batches {
-        a: declare(a, batches, orders[0], config.direct),
-        b: declare(b, batches, orders[1], config.direct),
+        a: declare(a, batches, orders[0], config.reads),
+        b: declare(b, batches, orders[1], config.reads),
         orders,
     };
     let product = Product { loader: &loader, main_loop: &format.main_loop(scales, batches, k), tiles, destination };

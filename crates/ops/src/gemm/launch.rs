@@ -14,7 +14,7 @@ use super::matrices::{Scratch, Strided};
 use super::pack::{Packing, copy_shape, gemm_pack};
 use super::problem::{MAX_SIZE, Problem};
 use super::totals::{Subtotals, gemm_totals};
-use super::{Config, Extents, Format, Gemm, Input, Matrices, MatricesMut, Weights};
+use super::{Config, Extents, Format, Gemm, Input, Matrices, MatricesMut, Reads, Weights};
 
 /// The kernels of one signature that a plan has compiled, each under a key: a list that only grows, so that a run needs
 /// no lock to borrow one.
@@ -84,6 +84,17 @@ pub(super) struct Lines<'a, A, B> {
     copies: [Option<[usize; 3]>; 2],
     pub(super) batches: usize,
     pub(super) rows: usize,
+}
+
+impl<A: Element, B: Element> Lines<'_, A, B> {
+    /// The widest reads that spare them their copies, if they need any.
+    fn in_place(&self) -> Option<Reads> {
+        let (Self { a, b, copies, .. }, is_contiguous) =
+            (self, |columns: usize, stride: usize| columns <= 1 || stride == 1);
+        let may =
+            *copies != [None; 2] && is_contiguous(a.shape[2], a.strides[2]) && is_contiguous(b.shape[2], b.strides[2]);
+        may.then(|| if a.has_aligned_rows(4) && b.has_aligned_rows(4) { Reads::Words } else { Reads::Elements })
+    }
 }
 
 /// The arguments of a run, checked.
@@ -214,27 +225,25 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
     ) -> Result<Run<'a, T, I, O, F>> {
         let out = out.0.for_batches("the output", lines.batches)?;
         let extents = Extents { shape: from_fn(|axis| out.shape[axis] as u64), is_grouped: sizes.is_some() };
-        let aligned = I::check(&mut inputs.tensors(), extents)? && out.has_aligned_rows();
+        let aligned = I::check(&mut inputs.tensors(), extents)? && out.has_aligned_rows(16);
         Ok(Run { lines, scales, inputs, out, sizes, aligned })
     }
 
     pub(super) fn situation(&self, lines: &Lines<T, F::B>, aligned: bool) -> Situation {
-        let (&Lines { ref a, ref b, ref copies, batches, rows }, Problem { n, k, .. }) = (lines, self.gemm.problem);
+        let (&Lines { ref copies, batches, rows, .. }, Problem { n, k, .. }) = (lines, self.gemm.problem);
         let bytes = [k * size_of::<T>(), (n * size_of::<F::B>()).saturating_mul(self.depth)];
-        let is_contiguous = |shape: [usize; 3], strides: [usize; 3]| shape[2] <= 1 || strides[2] == 1;
         Situation {
             batches,
             rows,
             aligned,
             unaligned_bytes: from_fn(|operand| copies[operand].map_or(0, |_| bytes[operand].max(1))),
-            may_be_direct: is_contiguous(a.shape, a.strides) && is_contiguous(b.shape, b.strides),
+            in_place: lines.in_place(),
         }
     }
 
     pub(super) fn needs(&self, lines: &Lines<T, F::B>, config: Config) -> Needs {
         let (&Lines { batches, rows, .. }, columns, is_split) = (lines, self.gemm.columns(), config.splits > 1);
-        // A direct kernel needs contiguous lines too.
-        let is_direct = config.direct && self.situation(lines, true).may_be_direct;
+        let is_in_place = Some(config.reads) <= lines.in_place();
         let parts = [batches, config.splits as usize, rows, self.gemm.problem.n.next_multiple_of(4)];
         let subtotals = from_fn(|axis| {
             if I::TOTALS[axis] == 0 {
@@ -248,7 +257,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
             return Needs { subtotals, ..Needs::default() };
         }
         Needs {
-            copies: from_fn(|operand| lines.copies[operand].filter(|_| !is_direct).unwrap_or([0; 3])),
+            copies: from_fn(|operand| lines.copies[operand].filter(|_| !is_in_place).unwrap_or([0; 3])),
             parts: if is_split { parts } else { [0; 4] },
             subtotals,
             table: if self.gemm.problem.is_grouped { table_shape(rows, batches, config) } else { [0; 2] },

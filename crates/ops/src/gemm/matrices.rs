@@ -78,11 +78,11 @@ impl<'a, T: Element, const R: usize, A: Access> Strided<'a, T, R, A> {
         Strided { memory, address, shape, strides, marker: PhantomData }
     }
 
-    /// Whether its rows are contiguous, and start and end on 16 bytes.
-    pub(super) fn has_aligned_rows(&self) -> bool {
+    /// Whether its rows are contiguous, and start and end on so many bytes.
+    pub(super) fn has_aligned_rows(&self, bytes: u64) -> bool {
         let [shape, strides] = [widened(self.shape), widened(self.strides)];
         TensorInfo { address: self.address, element_bytes: size_of::<T>(), shape: &shape, strides: &strides }
-            .has_aligned_rows(16)
+            .has_aligned_rows(bytes)
     }
 }
 

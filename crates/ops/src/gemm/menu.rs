@@ -1,15 +1,18 @@
 //! Picking the few configurations that together come nearest to the best for all row counts.
 
-use super::Config;
+use super::{Config, Reads};
 
 /// One more kernel must save this share of a run's time, summed over the sampled row counts.
 const WORTHWHILE: f64 = 0.02;
 
-/// A configuration, and the logarithm of its cycles for each sampled row count.
+/// A row count that is twice as far behind the best counts for more than two others.
+const OUTLIERS: f64 = 10.0;
+
+/// A configuration, and its cycles for each sampled row count, or what it loses there.
 type Rated = (Config, Vec<f64>);
 
 fn serves_all((config, _): &Rated) -> bool {
-    config.splits == 1 && !config.direct && !config.is_dots()
+    config.splits == 1 && config.reads == Reads::Vectors && !config.is_dots()
 }
 
 /// The best to go with the `others`, if it is worthwhile. One of them all must serve every run.
@@ -24,7 +27,15 @@ fn complement<'a>(table: &'a [Rated], others: &[&Rated]) -> Option<&'a Rated> {
 }
 
 /// At most `room` of the table.
-pub(super) fn select(table: &[Rated], room: usize) -> Vec<Config> {
+pub(super) fn select(mut table: Vec<Rated>, room: usize) -> Vec<Config> {
+    for sample in 0..table.first().map_or(0, |(_, cycles)| cycles.len()) {
+        let best = table.iter().map(|(_, cycles)| cycles[sample]).fold(f64::INFINITY, f64::min);
+        for (_, costs) in &mut table {
+            let behind = (costs[sample] / best).ln();
+            costs[sample] = behind * (1.0 + OUTLIERS * behind);
+        }
+    }
+    let table = &table;
     let mut menu = Vec::new();
     while menu.len() < room
         && let Some(rated) = complement(table, &menu)

@@ -48,7 +48,7 @@ mod totals;
 mod tune;
 
 pub use audit::Audit;
-pub use config::{Config, Tier};
+pub use config::{Config, Reads, Tier};
 pub use contraction::Contraction;
 pub use epilogue::{Epilogue, Fusion, Sums};
 pub use format::{BlockScaled, Format, Plain, Weights};

@@ -22,7 +22,7 @@ pub(super) fn copy_shape<T: Element>(operand: Matrices<T>) -> Option<[usize; 3]>
     let rows_suit = rows == 1 || (columns..=MAX_STRIDE / size).contains(&stride);
     let suits = rows > 0
         && columns > 0
-        && operand.has_aligned_rows()
+        && operand.has_aligned_rows(16)
         && rows_suit
         && (batches == 1 || apart <= MAX_STRIDE / size);
     let unit = if columns.saturating_mul(size) >= LONG_ROW && columns < MAX_SIZE / 2 { 128 } else { 16 };

@@ -102,7 +102,8 @@ pub fn configs(device: &Device) -> Vec<Config> {
     let portable = [
         "128x128x32,stages=4,band=8,warps=2x2",
         "64x64x64,stages=4,band=1,warps=2x2",
-        "16x32x64,stages=2,band=1,warps=1x4,direct",
+        "16x64x64,stages=4,band=1,warps=1x4,words",
+        "16x32x64,stages=2,band=1,warps=1x4,elements",
     ];
     let texts = if device.target() == Target::SM_90A { &hopper[..] } else { &portable };
     texts.iter().map(|text| text.parse().unwrap()).collect()

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use warploom::ops::check::{Expected, compare};
 use warploom::ops::gemm::reference::{Reference, error_per_term};
-use warploom::ops::gemm::{Config, Contraction, Tier};
+use warploom::ops::gemm::{Config, Contraction, Reads, Tier};
 use warploom::prelude::*;
 use warploom_testing::{Outcome, Suite, add};
 
@@ -97,7 +97,7 @@ impl Case {
         adjust: fn(Gemm<T>) -> Gemm<T>,
         tf32: bool,
     ) -> Outcome {
-        let (unit, count) = (if rng.bool() { 16 } else { 1 }, rng.usize(1..4));
+        let (unit, count) = ([1, 4, 16, 16][rng.usize(..4)], rng.usize(1..4));
         let size = [(); 3].map(|()| (largest.powf(rng.f64().sqrt()) as usize).next_multiple_of(unit));
         let batches = [if rng.bool() { count } else { 1 }, if rng.bool() { count } else { 1 }, count];
         let lies = [(); 3].map(|()| if rng.bool() { Lie::Dense } else { LIES[rng.usize(..LIES.len())] });
@@ -136,8 +136,9 @@ fn dot_products_are_right_or_refused(device: &Device) -> Outcome {
     fn check<T: Factor>(device: &Device, rng: &mut Rng) -> Outcome {
         let [rows, columns, warps] = [3, 4, 3].map(|bits| 1 << rng.u32(..bits));
         let tile = [rows, columns, 32 * warps * rng.u32(1..=8)];
-        let (tier, splits, direct) = (Tier::Dots { warps }, rng.u32(1..3), rng.bool());
-        let config = Some(Config { tile, stages: 1, band: rng.u32(1..3), tier, splits, direct });
+        let (tier, splits) = (Tier::Dots { warps }, rng.u32(1..3));
+        let reads = [Reads::Elements, Reads::Words, Reads::Vectors][rng.usize(..3)];
+        let config = Some(Config { tile, stages: 1, band: rng.u32(1..3), tier, splits, reads });
         let size = [rng.usize(1..10), rng.usize(1..20), rng.usize(..3 * tile[2] as usize)];
         let lies = [(); 3].map(|()| LIES[rng.usize(..LIES.len())]);
         let case = Case { size, batches: [2, rng.usize(1..3), 2], lies, transposed: [rng.bool(), rng.bool()], config };

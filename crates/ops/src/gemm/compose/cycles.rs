@@ -8,7 +8,7 @@ use super::rates::*;
 use super::{Model, Size};
 use crate::gemm::epilogue::Cost;
 use crate::gemm::pack::LONG_ROW;
-use crate::gemm::{Config, Tier};
+use crate::gemm::{Config, Reads, Tier};
 
 /// A configuration at work on some sizes.
 struct Run<'a> {
@@ -58,6 +58,16 @@ impl Run<'_> {
         self.config.specialized().is_none()
     }
 
+    /// Whether the operands are copied first.
+    fn packs(&self) -> bool {
+        self.config.reads == Reads::Vectors && self.size.unaligned_bytes > 0
+    }
+
+    /// The bytes of one load.
+    fn piece(&self) -> f64 {
+        self.config.reads.bytes(self.model.arithmetic.factor.bytes()).into()
+    }
+
     /// Those of a tile's part of K.
     fn steps(&self) -> f64 {
         self.size.mnk[2].div_ceil(self.config.tile[2] as usize).div_ceil(self.config.splits as usize).max(1) as f64
@@ -102,12 +112,15 @@ impl Run<'_> {
         let (extent, side) = (size.mnk[operand] as f64, f64::from(config.tile[operand]));
         let is_along_k = self.model.arithmetic.orders[operand] == [Order::RowMajor, Order::ColumnMajor][operand];
         let pitch = ((size.mnk[if is_along_k { 2 } else { operand }] as f64 * bytes) as usize).next_multiple_of(16);
-        let is_padded = size.unaligned_bytes > 0 && !config.direct && pitch >= LONG_ROW;
+        let is_padded = self.packs() && pitch >= LONG_ROW;
         let straddling = if is_padded { 0.0 } else { 1.0 - f64::from(1 << pitch.trailing_zeros().min(7)) / 128.0 };
         let lines = f64::from(config.tile[2]) * bytes / 128.0;
         let (touched, has_neighbours) =
             (lines * (1.0 + STRADDLE * straddling), operand == 0 && config.band == 1 && self.load <= 1.0);
-        let peers = self.cluster[1 - operand].max(if has_neighbours { NEIGHBOURS.min(self.readers(0)) } else { 1.0 });
+        let peers = match self.cluster[1 - operand] {
+            1.0 if has_neighbours => 1.0 + NEIGHBOURS * (self.readers(0).clamp(1.0, 16.0) - 1.0),
+            peers => peers,
+        };
         let reach = if is_last { (extent / side).ceil() * side } else { side };
         let (share, asked) = (side / self.cluster[1 - operand], touched / peers);
         let outside = (reach - extent).clamp(0.0, share);
@@ -129,19 +142,21 @@ impl Run<'_> {
             (depth * self.product(), LATENCY[usize::from(self.is_portable())] / f64::from(config.stages - 1));
         let stalled = product + if b_bytes < a_bytes { SCALES / together } else { 0.0 };
         let beside = |loads| overlapped(stalled.max(wait.max(STEP + product / 2.0) / together), loads, STEP_OVERLAP);
-        let cycles = if config.direct {
+        let cycles = if config.reads == Reads::Elements {
             // Its threads wait for their own loads.
             let elements = depth * (rows + columns);
             let wait = DIRECT_LATENCY[0] + DIRECT_LATENCY[1] * elements / f64::from(config.warps() * WARP);
             stalled + elements / DIRECT_RATE + wait / together
         } else if self.is_portable() {
-            beside(depth * (rows * a_bytes + columns * b_bytes) / COPY_RATE)
+            beside(depth * (rows * a_bytes + columns * b_bytes) / COPY_RATE[usize::from(config.reads == Reads::Words)])
         } else {
             let (usual, last) = (beside(a.cycles + b.cycles), beside(last_a.cycles + last_b.cycles));
             usual + EDGE * (last - usual).max(0.0)
         };
         let is_lone = matches!(config.tier, Tier::Hopper { .. }) && config.tile[0] == 64;
-        cycles + (a.requested + b.requested) * FETCH * self.load.min(1.0) + if is_lone { LONE_STEP } else { 0.0 }
+        let stalls = [(is_lone, LONE), (!self.is_portable() && config.stages <= 3, FEW_STAGES)];
+        let stalls = stalls.into_iter().filter(|stall| stall.0).map(|stall| stall.1 * product).sum::<f64>();
+        cycles + stalls + (a.requested + b.requested) * FETCH * self.load.min(1.0)
     }
 
     /// The cycles of a tile's epilogue and stores, and those of reading the epilogue's inputs.
@@ -188,7 +203,7 @@ impl Run<'_> {
         let ([rows, columns, depth], warps, steps) =
             (config.tile.map(f64::from), f64::from(config.warps()), self.steps());
         let (sums, each) = (rows * columns, depth / warps / f64::from(WARP));
-        let loads = (rows + columns) * each * if config.direct { 1.0 } else { bytes / 16.0 };
+        let loads = (rows + columns) * each * bytes / self.piece();
         // A narrow element is widened first.
         let products = (sums + rows + columns) * each;
         let waits = steps * (DOT_WAIT[0] + DOT_WAIT[1] * loads + DOT_WAIT[2] * products)
@@ -210,8 +225,9 @@ impl Run<'_> {
             let (products, finish) = (products * (1.0 + DRIFT * (steps / 64.0).min(1.0)) + inputs / 4.0, TEAM * finish);
             waves * f64::max(products, (products + finish) / 2.0 + TURN) + finish + TILE
         } else if self.is_portable() {
-            let vectors = f64::from(model.stage_bytes(config.tile)) / f64::from(16 * config.warps() * WARP);
-            let start = TILE + COLD_CODE * (f64::from(config.sum_registers(4)) + vectors);
+            let piece = if config.reads == Reads::Words { self.piece() } else { 16.0 };
+            let copies = f64::from(model.stage_bytes(config.tile)) / piece / f64::from(config.warps() * WARP);
+            let start = TILE + COLD_CODE * (f64::from(config.sum_registers(4)) + copies);
             waves * (products + finish + inputs + start / together)
         } else {
             let crowding = if resident > 1.0 && load > 0.5 { 1.0 + CROWDED } else { 1.0 };
@@ -234,16 +250,17 @@ impl Run<'_> {
             let is_reread = !config.is_dots() && self.readers(operand) > self.cluster[1 - operand];
             [m, n][operand] * k * bytes[operand] / size.repeats[operand] * if is_reread { 1.0 + REREAD } else { 1.0 }
         };
-        let runs = if k > in_flight && !config.is_dots() {
-            1.0 + SHORT_RUNS * (1024.0 / (in_flight * bytes[1])).min(1.0)
-        } else {
-            1.0
+        let slower = match config.tier {
+            Tier::Dots { .. } => SHORT_RUNS[1] * (512.0 / (in_flight * bytes[1])).min(1.0),
+            _ => SHORT_RUNS[0] * (1024.0 / (in_flight * bytes[1])).min(1.0),
         };
+        let runs = if k > in_flight { 1.0 + slower } else { 1.0 };
         // A prefetch is of use if the block is there early, and the operands are not the last kernel's results.
         let is_early = self.has_room() && config.splits == 1 && size.unaligned_bytes == 0;
         let left = if is_early { 1.0 - HEAD_START * self.prefetched() / self.steps() } else { 1.0 };
         let written = m * n / f64::from(model.gates) * (f64::from(model.out_bytes) + model.epilogue.bytes);
-        size.batches as f64 * ((read(0) + read(1)) * runs * left + written) / (MEMORY_RATE * f64::from(model.sm_count))
+        size.batches as f64 * ((read(0) + read(1)) * runs * left + written * WRITES[usize::from(self.is_portable())])
+            / (MEMORY_RATE * f64::from(model.sm_count))
             * (1.0 + FEW_READERS * (1.0 - load / load.ceil()))
     }
 
@@ -259,7 +276,7 @@ impl Run<'_> {
             (!self.is_portable(), PIPELINE + STAGE * f64::from(config.stages) + LAST_STORE * inside),
             (self.cluster != [1.0; 2], CLUSTER),
             (config.splits > 1, PARTS + PARTS_ROUND * rounds + parts / (PARTS_RATE * sms)),
-            (!config.direct && unaligned_bytes > 0, PACK + 2.0 * unaligned_bytes as f64 / (PACK_RATE * sms)),
+            (self.packs(), PACK + 2.0 * unaligned_bytes as f64 / (PACK_RATE * sms)),
         ];
         LAUNCH + extras.into_iter().filter(|extra| extra.0).map(|extra| extra.1).sum::<f64>()
     }

@@ -56,7 +56,7 @@ fn multiplied<A: Factor, B: Element>(
 ) -> Tile<A::Sum> {
     let ([rows, columns, depth], threads) = (config.tile, config.warps() * WARP);
     let (width, each) = (columns / destination.gates(), (depth / threads) as usize);
-    let vector = if config.direct { 1 } else { (16 / size_of::<A>() as u32).min(1 << each.trailing_zeros()) };
+    let vector = (config.reads.bytes(A::TYPE.bytes()) / A::TYPE.bytes()).min(1 << each.trailing_zeros());
     let lines = |count| Distribution::coalesced([1, depth], threads, vector).registers(Dim::Rows, count);
     let a = loader.a(batch, row, step, [rows, depth]).load(&lines(rows)).cast::<A::Sum>();
     let strip = |gate| loader.b(batch, tiles.column(column, gate), step, [depth, width]).load(&lines(width).t());

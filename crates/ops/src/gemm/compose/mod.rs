@@ -58,7 +58,7 @@ pub struct Product<'a, A: Factor, B = A> {
 
 impl<A: Factor, B: Element> Product<'_, A, B> {
     /// Traces it. This sets the kernel's block and grid, and overlaps its launch with the kernel before. The
-    /// configuration's `splits` and `direct` are for the host: see [`Tiles::split`].
+    /// configuration's `splits` and `reads` are for the host: see [`Tiles::split`].
     ///
     /// # Safety
     /// The kernel must not touch global memory before this.

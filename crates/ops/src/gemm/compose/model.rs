@@ -9,7 +9,7 @@ use warploom_runtime::{Device, Result};
 use super::cycles::tiles;
 use super::parts::PARTS_AT_ONCE;
 use crate::gemm::epilogue::{Cost, Fusion};
-use crate::gemm::{Config, Input};
+use crate::gemm::{Config, Input, Reads};
 
 /// What a product multiplies, and how.
 #[derive(Clone, Copy, Debug)]
@@ -61,7 +61,7 @@ pub struct Size {
     pub batches: usize,
     /// The M, N and K of each. A gated epilogue has an output of half that N.
     pub mnk: [usize; 3],
-    /// The bytes of the operands that must be copied first, unless the kernel is direct.
+    /// The bytes of the operands that must be copied first, for a kernel that reads vectors.
     pub unaligned_bytes: usize,
     /// How often each element in memory appears in A, and in B: more than once for the patches of a convolution.
     pub repeats: [f64; 2],
@@ -154,8 +154,8 @@ impl Model {
     /// The registers of a thread of dot products. Each load has one of its own.
     pub(super) fn dot_registers(&self, config: &Config) -> u32 {
         let ([rows, columns, depth], bytes) = (config.tile, self.arithmetic.factor.bytes());
-        let held =
-            (rows + columns) * depth / (config.warps() * WARP) * if config.direct { bytes.max(4) } else { bytes };
+        let held = (rows + columns) * depth / (config.warps() * WARP)
+            * if config.reads == Reads::Elements { bytes.max(4) } else { bytes };
         28 + (rows * columns * self.sum_bytes() as u32 + held) / 4
     }
 

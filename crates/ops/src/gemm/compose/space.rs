@@ -8,7 +8,7 @@ use warploom_runtime::{Result, ensure};
 use super::Model;
 use crate::gemm::format::ALONG_K;
 use crate::gemm::quantized::SLICE;
-use crate::gemm::{Config, Tier};
+use crate::gemm::{Config, Reads, Tier};
 
 /// An output no wider than this is walked row by row: the blocks that run at once cover all its columns anyway.
 const NARROW: usize = 2048;
@@ -18,7 +18,7 @@ const MOST_STAGES: u32 = 12;
 
 /// The rows and columns of a tile, and the warps down and across it.
 type Cut = ([u32; 2], [u32; 2]);
-/// Those of the portable kernels that Hopper uses for a short K, and of the direct ones.
+/// Those of the portable kernels that Hopper uses for a short K, and of those for unaligned operands.
 const BRIEF: [Cut; 6] = [
     ([16, 32], [1, 4]),
     ([32, 64], [2, 2]),
@@ -27,7 +27,7 @@ const BRIEF: [Cut; 6] = [
     ([64, 128], [2, 2]),
     ([128, 128], [4, 2]),
 ];
-const DIRECT: [Cut; 7] = [
+const UNALIGNED: [Cut; 7] = [
     ([16, 32], [1, 4]),
     ([16, 64], [1, 4]),
     ([32, 32], [2, 2]),
@@ -40,6 +40,10 @@ const DIRECT: [Cut; 7] = [
 /// The rows and columns of the tiles of dot products.
 const DOTS: [[u32; 2]; 12] =
     [[1, 1], [1, 2], [1, 4], [1, 8], [2, 2], [2, 4], [2, 8], [4, 1], [4, 2], [4, 4], [8, 1], [8, 2]];
+
+fn band(n: usize) -> u32 {
+    if n <= NARROW { 1 } else { 8 }
+}
 
 impl Model {
     /// Refuses a configuration that does not suit. Tracing finds the rest.
@@ -126,17 +130,12 @@ impl Model {
         }
     }
 
-    /// Those worth trying for a B of so many columns, with K not split. With `direct` there are direct ones too.
-    pub fn candidates(&self, n: usize, direct: bool) -> Vec<Config> {
-        let band = if n <= NARROW { 1 } else { 8 };
-        let config = |tile, stages, tier| Config { tile, stages, band, tier, splits: 1, direct: false };
+    /// Those worth trying for a B of so many columns, with K not split. They read vectors.
+    pub fn candidates(&self, n: usize) -> Vec<Config> {
+        let config =
+            |tile, stages, tier| Config { tile, stages, band: band(n), tier, splits: 1, reads: Reads::Vectors };
         let portable = |[m, n]: [u32; 2], depth, warps, stages| config([m, n, depth], stages, Tier::Portable { warps });
-        // This depth is 128 bytes of B, but for weights of 8 bits, which take more of A's room than that is worth.
-        let line = 1024 / self.arithmetic.factor.bits().min(if self.arithmetic.b_bits == 4 { 8 } else { 64 });
-        // Block scales and quantised weights take a whole line at a step. Others need no more than covers K.
-        let is_whole = self.arithmetic.block.is_some() || self.arithmetic.b_bits < self.arithmetic.factor.bits();
-        let covering = self.depth.clamp(16.max(line as usize / 4), line as usize).next_power_of_two() as u32;
-        let [half, short] = if is_whole { [line; 2] } else { [line / 2, covering] };
+        let [line, half, short] = self.depths();
 
         let mut configs = Vec::new();
         if self.target.has(Feature::Wgmma) {
@@ -167,24 +166,47 @@ impl Model {
                 portable([16, 64], line, [1, 4], 6),
             ]);
         }
-        if direct {
-            configs.extend(DIRECT.map(|(tile, warps)| Config { direct: true, ..portable(tile, short, warps, 2) }));
-        }
         configs.retain(|config| self.suits(config));
         configs
     }
 
+    /// The depths of tiles: the usual one, half of it, and one that covers a short K.
+    fn depths(&self) -> [u32; 3] {
+        // This depth is 128 bytes of B, but for weights of 8 bits, which take more of A's room than that is worth.
+        let line = 1024 / self.arithmetic.factor.bits().min(if self.arithmetic.b_bits == 4 { 8 } else { 64 });
+        // Block scales and quantised weights take a whole line at a step. Others need no more than covers K.
+        let is_whole = self.arithmetic.block.is_some() || self.arithmetic.b_bits < self.arithmetic.factor.bits();
+        let covering = self.depth.clamp(16.max(line as usize / 4), line as usize).next_power_of_two() as u32;
+        if is_whole { [line; 3] } else { [line, line / 2, covering] }
+    }
+
+    /// Like [`Self::candidates`], for operands that are read where they are, in words or in elements.
+    pub fn unaligned(&self, n: usize, reads: Reads) -> Vec<Config> {
+        let [line, _, depth] = self.depths();
+        // Only words are on their way while others are multiplied.
+        let stages = if reads == Reads::Words { self.depth.div_ceil(line as usize).clamp(1, 3) as u32 + 1 } else { 2 };
+        let config = |([rows, columns], warps): Cut| Config {
+            tile: [rows, columns, depth],
+            stages,
+            band: band(n),
+            tier: Tier::Portable { warps },
+            splits: 1,
+            reads,
+        };
+        UNALIGNED.into_iter().map(config).filter(|config| self.suits(config)).collect()
+    }
+
     /// The dot products that are worth trying. They serve only operands that lie along K.
-    pub(in crate::gemm) fn dots(&self, direct: bool) -> Vec<Config> {
+    pub(in crate::gemm) fn dots(&self, reads: Reads) -> Vec<Config> {
         // A block takes all of K in a step or two if there are few, and many blocks do better with fewer warps.
         let covering = self.depth.clamp(128, 8192).next_power_of_two() as u32;
-        let least = if direct { 4 } else { 16 / self.arithmetic.factor.bytes() };
+        let least = if reads == Reads::Vectors { 16 / self.arithmetic.factor.bytes() } else { 4 };
         let cuts = [covering, covering / 2, 2048, 1024, 256].into_iter().filter(|&depth| depth <= covering);
         let cuts = cuts.flat_map(|depth| [least, 2 * least, 4 * least].map(|each| (depth.max(WARP * least), each)));
         let cuts = BTreeSet::from_iter(cuts.filter(|&(_, each)| each <= 16));
         let config = |[rows, columns]: [u32; 2], &(depth, each)| {
             let tier = Tier::Dots { warps: depth / each / WARP };
-            let config = Config { tile: [rows, columns, depth], stages: 1, band: 1, tier, splits: 1, direct };
+            let config = Config { tile: [rows, columns, depth], stages: 1, band: 1, tier, splits: 1, reads };
             self.check(config).ok().filter(|_| self.arithmetic.orders == ALONG_K && self.dot_registers(&config) <= 128)
         };
         DOTS.into_iter().flat_map(|tile| cuts.iter().filter_map(move |cut| config(tile, cut))).collect()

@@ -44,10 +44,13 @@ impl<'a, A: Factor, B: Element> Stages<'a, A, B> {
     /// The windows of one step.
     fn windows(&self, Work { batch, origin, .. }: Work, step: Val<u32>) -> (Window<A>, Vec<Strip<B>>) {
         let (Product { loader, destination, tiles, .. }, [m, n, k]) = (self.product, self.config.tile);
-        // A cluster's last tile may lie wholly outside. TMA is slower at zeros than at data, so it loads the first one's.
+        // A cluster's last tile may lie wholly outside. TMA is slower at zeros than at data, so it loads its neighbour's.
         let [row, column] = [0, 1].map(|dim| match self.config.cluster()[dim] {
             1 => origin[dim],
-            _ => origin[dim].lt(tiles.shape[dim]).select(origin[dim], 0),
+            _ => {
+                let side = [m, self.columns()][dim];
+                origin[dim].lt(tiles.shape[dim]).select(origin[dim], origin[dim].max(side) - side)
+            }
         });
         let gates = destination.gates();
         let shape = [self.b_shape[0], if gates == 1 { n } else { self.width }];
