@@ -86,7 +86,7 @@ impl Choices {
         let (batches, rows) =
             if is_grouped { (batches.min(rows), (5 * rows).div_ceil(4 * batches.max(1))) } else { (batches, rows) };
         let unaligned_bytes = batches.saturating_mul(rows.saturating_mul(of_row).saturating_add(of_b));
-        Size { unaligned_bytes, ..Size::new(batches, [rows, n, k]) }
+        Size { unaligned_bytes, is_guess: is_grouped, ..Size::new(batches, [rows, n, k]) }
     }
 
     /// All that suit some situations, and those of them that can split K once more, marked so.

@@ -216,8 +216,9 @@ impl Run<'_> {
 
     /// The cycles that a multiprocessor is busy for.
     fn busy(&self) -> f64 {
-        let Self { model, config, load, resident, .. } = *self;
-        let waves = if load > 1.0 { LENT * load + (1.0 - LENT) * load.ceil() } else { 1.0 };
+        let Self { model, config, size, load, resident, .. } = *self;
+        let whole = if size.is_guess { load + 0.5 } else { load.ceil() };
+        let waves = if load > 1.0 { LENT * load + (1.0 - LENT) * whole } else { 1.0 };
         let (steps, together, [finish, inputs]) = (self.steps(), waves.min(resident), self.finish());
         let products = steps * self.step(together) + self.past_the_end();
         if config.teams() > 1 {

@@ -65,12 +65,14 @@ pub struct Size {
     pub unaligned_bytes: usize,
     /// How often each element in memory appears in A, and in B: more than once for the patches of a convolution.
     pub repeats: [f64; 2],
+    /// Whether M is only a guess, so that nothing is known of how full the last wave of tiles is.
+    pub is_guess: bool,
 }
 
 impl Size {
     /// One with aligned operands.
     pub fn new(batches: usize, mnk: [usize; 3]) -> Self {
-        Self { batches, mnk, unaligned_bytes: 0, repeats: [1.0; 2] }
+        Self { batches, mnk, unaligned_bytes: 0, repeats: [1.0; 2], is_guess: false }
     }
 }
 
