@@ -88,6 +88,8 @@ fn gemms(device: &Device) -> Result<Named> {
         of_plan("SwiGLU", aligned.clone().epilogue(epilogue::gated::<bf16>(Activation::Silu)), ends, device)?,
         of_plan("totals", aligned.clone().epilogue(totals), ends, device)?,
         of_plan("closure on A", aligned.map_a(|a| a.relu()), ends, device)?,
+        of_plan("words", Gemm::<bf16>::linear(4098, 4102), &[1, 4, 24], device)?,
+        of_plan("short", Gemm::<bf16>::linear(4096, 46), &[1, 24, 512], device)?,
         of_plan("unaligned", odd.clone(), ends, device)?,
         of_plan(
             "unaligned, bias, SiLU, residual",

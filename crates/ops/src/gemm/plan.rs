@@ -18,7 +18,7 @@ const USUAL_GROUPS: usize = 8;
 /// A [`Gemm`] that is ready to run on a device, from any thread and on any of its streams.
 ///
 /// Tensors may have any strides and alignment. It is fastest when rows are contiguous, and start and end on 16 bytes. An
-/// A or B that is not so is copied to a workspace, or read element by element.
+/// A or B that is not so is copied to a workspace, or read in smaller pieces.
 pub struct Plan<T: Factor, I: Input<O> = (), O = <T as Factor>::Product, F: Format<T> = Plain<T>> {
     pub(super) launcher: Launcher<T, I, O, F>,
     pub(super) choices: Choices,
