@@ -9,6 +9,7 @@
 
 mod activation;
 pub mod attention;
+mod cache;
 pub mod check;
 pub mod conv;
 pub mod elementwise;

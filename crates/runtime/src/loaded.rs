@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::{self, offset_of};
 use std::ptr;
-use std::sync::Mutex;
+use std::sync::{Mutex, TryLockError};
 
 use bytemuck::Zeroable;
 use smallvec::SmallVec;
@@ -96,7 +96,12 @@ impl Loaded {
         let mut last = self.last.try_lock();
         let frame = match &mut last {
             Ok(last) => &mut **last,
-            Err(_) => &mut Frame::new(&self.host),
+            Err(TryLockError::WouldBlock) => &mut Frame::new(&self.host),
+            Err(TryLockError::Poisoned(last)) => {
+                self.last.clear_poison();
+                **last.get_mut() = Frame::new(&self.host);
+                last.get_mut()
+            }
         };
         let grid = self.host.run(kernel, &mut frame.registers, &arguments.scalars)?;
         if grid.contains(&0) {

@@ -3,7 +3,8 @@
 use warploom_runtime::lang::{In, Out, Val, Var, kernel, unroll};
 use warploom_runtime::{Device, Error, Result, Stream, TensorView, TensorViewMut};
 
-use crate::image::{Kernels, Slides, Threads, check_shape, flat, for_each_cover, for_each_tap};
+use crate::cache::Kernels;
+use crate::image::{Slides, Threads, check_shape, flat, for_each_cover, for_each_tap};
 use crate::{Channels, Real, Sliding};
 
 const NAME: &str = "im2col";

@@ -1,7 +1,5 @@
 //! The kernels of a convolution, what they need of the workspace, and their launch.
 
-use std::sync::Arc;
-
 use warploom_runtime::lang::{Element, Factor, In, Out};
 use warploom_runtime::{Arguments, Device, Kernel, Result, Stream, TensorView, TensorViewMut};
 
@@ -15,8 +13,8 @@ use super::shape::Problem;
 use super::unstaged::conv_unstaged;
 use super::{Config, Form, Pass};
 use crate::Channels;
+use crate::cache::Cache;
 use crate::gemm::{Fusion, Input, Scratch, Tier};
-use crate::image::Cache;
 
 pub(super) struct Launcher<T: Factor, I: Input<O>, O> {
     pub(super) device: Device,
@@ -76,7 +74,7 @@ impl<T: Factor, I: Input<O>, O: Element> Launcher<T, I, O> {
         }
     }
 
-    pub(super) fn route(&self, config: Config, output: Output) -> Result<Arc<Route<T, I::Parameter, O>>> {
+    pub(super) fn route(&self, config: Config, output: Output) -> Result<&Route<T, I::Parameter, O>> {
         let (device, problem, fusion) = (&self.device, self.problem, &self.fusion);
         let sum = |implicit, parts| conv_sum::compile(device, fusion, problem, implicit, parts, output);
         self.routes.get((config, output), || {

@@ -1,11 +1,10 @@
 //! Packing: the kernels read dense, aligned batches with the channels last, so any other operand is copied first.
 
-use std::sync::Arc;
-
 use warploom_runtime::lang::{Access, Element, In, Out, View, kernel};
 use warploom_runtime::{Device, Kernel, Result, TensorView};
 
-use crate::image::{Kernels, Threads};
+use crate::cache::Kernels;
+use crate::image::Threads;
 
 /// The bytes of a vector.
 pub(super) const VECTOR: u32 = 16;
@@ -92,7 +91,7 @@ impl<T: Element> Packer<T> {
     }
 
     /// For a batch whose channels are in planes of their own, or one whose are not.
-    pub(super) fn kernel(&self, packing: Packing, is_planar: bool) -> Result<Arc<Kernel<Parameters<T>>>> {
+    pub(super) fn kernel(&self, packing: Packing, is_planar: bool) -> Result<&Kernel<Parameters<T>>> {
         self.kernels.get((packing, is_planar), || conv_pack::compile(&self.device, packing, is_planar))
     }
 }

@@ -15,6 +15,8 @@ use crate::tuning::{Entry, Tuned};
 const KERNELS: usize = 12;
 /// Row counts up to this one have one menu, and those past it another.
 const FEW_ROWS: usize = 4096;
+/// The batches and rows that the menu for few rows must serve too.
+const BATCHED: [[usize; 2]; 2] = [[512, 16], [64, 2048]];
 /// All row counts from this one on get the same configuration.
 pub(super) const MANY_ROWS: usize = 1 << 18;
 /// How many configurations the tuner tries.
@@ -99,10 +101,11 @@ impl Choices {
         if !may_split {
             return whole;
         }
-        let split =
-            whole.iter().map(|&config| Config { splits: 2, ..config }).filter(|&config| model.check(config).is_ok());
-        let dots = in_place.into_iter().chain([Reads::Vectors]).flat_map(|reads| model.dots(reads));
-        whole.iter().copied().chain(split).chain(dots).collect()
+        whole.extend(in_place.into_iter().chain([Reads::Vectors]).flat_map(|reads| model.dots(reads)));
+        // Dot products that could have more warps for K need no more blocks for it.
+        let split = whole.iter().filter(|config| !config.is_dots() || config.warps() == 16);
+        let split = split.map(|&config| Config { splits: 2, ..config }).filter(|&config| model.check(config).is_ok());
+        whole.iter().copied().chain(split).collect()
     }
 
     /// A configuration as it would run, if it can, and its cycles.
@@ -122,7 +125,9 @@ impl Choices {
             let count = |step: u32| bucket(2f64.powf(f64::from(step) / 4.0).round() as usize);
             let rows = steps.map(|step| count(step) - usize::from(step > 16 && step % 2 == 1));
             let rows = rows.filter(|&rows| (rows > FEW_ROWS) == many);
-            let samples = Vec::from_iter(rows.map(|rows| Situation { aligned, ..dense(rows) }));
+            let batched = BATCHED.into_iter().filter(|_| !many && !self.problem.is_grouped);
+            let batched = batched.map(|[batches, rows]| Situation { batches, ..dense(rows) });
+            let samples = Vec::from_iter(rows.map(dense).chain(batched).map(|sample| Situation { aligned, ..sample }));
             let costs = |config| {
                 let cost = |&sample| self.timed(config, sample).map_or(f64::INFINITY, |timed| timed.0);
                 (config, Vec::from_iter(samples.iter().map(cost)))

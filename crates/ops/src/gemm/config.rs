@@ -268,8 +268,8 @@ impl FromStr for Config {
                 [Reads::Elements, Reads::Words, Reads::Vectors].into_iter().find(|it| text.ends_with(it.suffix()))?;
             Some(Self { tile: [m, n, k], stages, band, tier, splits, reads })
         });
-        let forms =
-            "`128x256x64,stages=4,band=8,warpgroups=2,teams=1,cluster=2x1` or `128x128x64,stages=3,band=8,warps=2x2`";
+        let forms = "`128x256x64,stages=4,band=8,warpgroups=2,teams=1,cluster=2x1`, `128x128x64,stages=3,band=8,warps=2x2` \
+             or `1x4x2048,stages=1,band=1,dots=8`";
         config
             .filter(|config| config.to_string() == text)
             .ok_or_else(|| Error::invalid("gemm", format!("`{text}` is not a configuration like {forms}")))

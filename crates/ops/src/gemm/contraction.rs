@@ -1,7 +1,7 @@
 //! Tensor contraction: a GEMM over views whose axes are merged into batches, M, N and K.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use warploom_runtime::lang::{Access, Element, Factor, Feature, In, Layout, Order, Out, Scalar, View, kernel};
 use warploom_runtime::{Device, Error, Kernel, Result, Stream, Tensor, TensorView, TensorViewMut, ensure};
@@ -12,7 +12,7 @@ use super::kernels::Batches;
 use super::matrices::Strided;
 use super::problem::MAX_SIZE;
 use super::{Config, Fusion, Gemm, Matrices, MatricesMut, Plan, Reads};
-use crate::image::Kernels;
+use crate::cache::Kernels;
 use crate::tuning::{Outcome, Ranked, Tuned, rank};
 
 const NAME: &str = "contraction";
@@ -309,14 +309,14 @@ impl<T: Factor, const A: usize, const B: usize, const R: usize> Contraction<T, A
     /// Those for merged views that the model rates best, from the best on.
     fn candidates(&self) -> Result<Vec<Config>> {
         let (model, size) = (self.model()?, self.size());
-        let mut direct = model.unaligned(size.mnk[1], Reads::Elements);
-        direct.sort_by(|a, b| model.cycles(a, size).total_cmp(&model.cycles(b, size)));
-        direct.truncate(CANDIDATES);
-        ensure!(!direct.is_empty(), NAME, "no configuration suits this problem");
-        Ok(direct)
+        let mut configs = model.unaligned(size.mnk[1], Reads::Elements);
+        configs.sort_by(|a, b| model.cycles(a, size).total_cmp(&model.cycles(b, size)));
+        configs.truncate(CANDIDATES);
+        ensure!(!configs.is_empty(), NAME, "no configuration suits this problem");
+        Ok(configs)
     }
 
-    fn kernel(&self, config: Config) -> Result<Arc<Kernel<Parameters<T, A, B, R>>>> {
+    fn kernel(&self, config: Config) -> Result<&Kernel<Parameters<T, A, B, R>>> {
         self.merged.get(config, || {
             ensure!(
                 config.reads == Reads::Elements && config.splits == 1,

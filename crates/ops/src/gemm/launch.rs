@@ -1,9 +1,8 @@
 //! One run of a GEMM: its checks, what it needs of the workspace, and its launches.
 
 use std::array::from_fn;
-use std::sync::OnceLock;
 
-use warploom_runtime::lang::{Element, Factor, In, Order, Out, Program, ReadWrite, Scalar, Val, ir};
+use warploom_runtime::lang::{Element, Factor, In, Order, Out, ReadWrite, Scalar, Val, ir};
 use warploom_runtime::{Arguments, Device, Error, Kernel, Result, Stream, TensorView, TensorViewMut, ensure};
 
 use super::choice::Situation;
@@ -15,40 +14,7 @@ use super::pack::{Packing, copy_shape, gemm_pack};
 use super::problem::{MAX_SIZE, Problem};
 use super::totals::{Subtotals, gemm_totals};
 use super::{Config, Extents, Format, Gemm, Input, Matrices, MatricesMut, Reads, Weights};
-
-/// The kernels of one signature that a plan has compiled, each under a key: a list that only grows, so that a run needs
-/// no lock to borrow one.
-struct Cache<K, P>(OnceLock<Box<(K, Kernel<P>, Self)>>);
-
-impl<K: Copy + PartialEq, P> Cache<K, P> {
-    fn get(
-        &self,
-        device: &Device,
-        key: K,
-        trace: impl FnOnce() -> Result<Program<P>, warploom_runtime::lang::Error>,
-    ) -> Result<&Kernel<P>> {
-        let mut list = self;
-        while let Some((own, kernel, rest)) = list.0.get().map(Box::as_ref) {
-            if *own == key {
-                return Ok(kernel);
-            }
-            list = rest;
-        }
-        Ok(list.append(key, device.compile(trace()?)?))
-    }
-
-    /// Other threads may be doing the same.
-    fn append(&self, key: K, kernel: Kernel<P>) -> &Kernel<P> {
-        let (own, first, rest) = &**self.0.get_or_init(|| Box::new((key, kernel.clone(), Self::default())));
-        if *own == key { first } else { rest.append(key, kernel) }
-    }
-}
-
-impl<K, P> Default for Cache<K, P> {
-    fn default() -> Self {
-        Self(OnceLock::new())
-    }
-}
+use crate::cache::Kernels;
 
 // The parameters of the kernels.
 type Pack<A, B> = (Packing<A>, Packing<B>);
@@ -68,12 +34,12 @@ pub(super) struct Launcher<T: Factor, I: Input<O>, O, F: Format<T>> {
     /// The elements of B along K.
     depth: usize,
     /// For an output that is not aligned, and for one that is.
-    whole: [Cache<Config, Whole<T, I, O, F>>; 2],
-    parts: Cache<Config, Parts<T, F>>,
-    sum_parts: Cache<bool, SumParts<T::Sum, I, O>>,
-    pack: Cache<(), Pack<T, F::B>>,
-    totals: Cache<(), Totals<I::Parameter>>,
-    groups: Cache<(), Groups>,
+    whole: [Kernels<Config, Whole<T, I, O, F>>; 2],
+    parts: Kernels<Config, Parts<T, F>>,
+    sum_parts: Kernels<bool, SumParts<T::Sum, I, O>>,
+    pack: Kernels<(), Pack<T, F::B>>,
+    totals: Kernels<(), Totals<I::Parameter>>,
+    groups: Kernels<(), Groups>,
 }
 
 /// A and B with their lines as rows, and the shapes of the copies that they need.
@@ -131,11 +97,11 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
             depth: gemm.problem.k.div_ceil((F::B::TYPE.bits() / arithmetic.b_bits) as usize),
             gemm,
             whole: Default::default(),
-            parts: Cache::default(),
-            sum_parts: Cache::default(),
-            pack: Cache::default(),
-            totals: Cache::default(),
-            groups: Cache::default(),
+            parts: Kernels::default(),
+            sum_parts: Kernels::default(),
+            pack: Kernels::default(),
+            totals: Kernels::default(),
+            groups: Kernels::default(),
         }
     }
 
@@ -298,13 +264,12 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
     ) -> Result<()> {
         let (&Run { ref lines, ref scales, ref inputs, ref out, sizes, aligned }, scratch) =
             (run, &mut Scratch::new(workspace));
-        let (device, target) = (&self.device, self.device.target());
         let subtotals = (&scratch.take(needs.subtotals[0])?, &scratch.take(needs.subtotals[1])?);
 
         if !out.shape.contains(&0) {
             let table = scratch.take(needs.table)?;
             if let Some(sizes) = sizes {
-                let kernel = self.groups.get(device, (), || gemm_groups::trace(target))?;
+                let kernel = self.groups()?;
                 kernel.launch(stream, sizes, lines.rows as u32, config.cluster_rows(), table)?;
             }
             let (a, b) =
@@ -326,29 +291,29 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
         Ok(())
     }
 
+    fn groups(&self) -> Result<&Kernel<Groups>> {
+        self.groups.get((), || gemm_groups::compile(&self.device))
+    }
+
     fn pack(&self) -> Result<&Kernel<Pack<T, F::B>>> {
-        self.pack.get(&self.device, (), || gemm_pack::trace(self.device.target()))
+        self.pack.get((), || gemm_pack::compile(&self.device))
     }
 
     fn whole(&self, config: Config, aligned: bool) -> Result<&Kernel<Whole<T, I, O, F>>> {
-        self.whole[usize::from(aligned)]
-            .get(&self.device, config, || gemm::trace(self.device.target(), &self.gemm, config, aligned))
+        self.whole[usize::from(aligned)].get(config, || gemm::compile(&self.device, &self.gemm, config, aligned))
     }
 
     fn parts(&self, config: Config) -> Result<&Kernel<Parts<T, F>>> {
         let config = Config { splits: 1, ..config };
-        self.parts.get(&self.device, config, || {
-            gemm_parts::trace(self.device.target(), &self.gemm.format, self.orders, config)
-        })
+        self.parts.get(config, || gemm_parts::compile(&self.device, &self.gemm.format, self.orders, config))
     }
 
     fn sum_parts(&self, aligned: bool) -> Result<&Kernel<SumParts<T::Sum, I, O>>> {
-        self.sum_parts
-            .get(&self.device, aligned, || gemm_sum_parts::trace(self.device.target(), &self.gemm.fusion, aligned))
+        self.sum_parts.get(aligned, || gemm_sum_parts::compile(&self.device, &self.gemm.fusion, aligned))
     }
 
     fn totals(&self) -> Result<&Kernel<Totals<I::Parameter>>> {
-        self.totals.get(&self.device, (), || gemm_totals::trace::<I, O>(self.device.target()))
+        self.totals.get((), || gemm_totals::compile::<I, O>(&self.device))
     }
 
     /// Compiles the kernels that a configuration can need, and gives them in the order of their launches. With `lines`
@@ -359,10 +324,9 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
         aligned: bool,
         lines: Option<&Lines<T, F::B>>,
     ) -> Result<Vec<ir::Kernel>> {
-        let (device, target) = (&self.device, self.device.target());
         let packs = lines.is_none_or(|lines| self.needs(lines, config).packs());
         let kernels = [
-            self.gemm.problem.is_grouped.then(|| self.groups.get(device, (), || gemm_groups::trace(target)).map(ir_of)),
+            self.gemm.problem.is_grouped.then(|| self.groups().map(ir_of)),
             packs.then(|| self.pack().map(ir_of)),
             (config.splits == 1).then(|| self.whole(config, aligned).map(ir_of)),
             (config.splits > 1).then(|| self.parts(config).map(ir_of)),

@@ -84,17 +84,26 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
         self.warm_for(stream, 1, max_rows)
     }
 
-    pub(super) fn warm_for(&self, stream: &Stream, batches: usize, max_rows: usize) -> Result<()> {
-        // With A transposed, whether it is copied depends on M, and one of two neighbours always is.
+    /// The workspace that dense operands of up to so many rows can need.
+    fn len_up_to(&self, batches: usize, max_rows: usize) -> Result<usize> {
+        // With A transposed, how it is read depends on M, and 16 neighbours have every alignment.
+        let neighbours = if self.launcher.gemm.problem.transposed[0] { 15 } else { 0 };
         let tops =
             std::iter::successors(Some(bucket(1)), |&top| (top < max_rows.min(MANY_ROWS)).then(|| bucket(top + 1)));
         let mut len = 0;
-        for m in tops.chain([max_rows]).map(|top| top.min(max_rows)).flat_map(|top| [top, top.saturating_sub(1)]) {
+        for m in
+            tops.chain([max_rows]).map(|top| top.min(max_rows)).flat_map(|top| top.saturating_sub(neighbours)..=top)
+        {
             let lines = self.launcher.dense_lines(batches, m)?;
             for aligned in [false, self.may_be_aligned()] {
                 len = len.max(self.len_for(&lines, aligned)?);
             }
         }
+        Ok(len)
+    }
+
+    pub(super) fn warm_for(&self, stream: &Stream, batches: usize, max_rows: usize) -> Result<()> {
+        let len = self.len_up_to(batches, max_rows)?;
         let variants = |aligned| self.all(aligned, max_rows).into_iter().map(move |config| (config, aligned));
         let variants = Vec::from_iter(variants(false).chain(variants(true).filter(|_| self.may_be_aligned())));
         let launcher = &self.launcher;
@@ -180,4 +189,16 @@ impl<T: Factor, I: Input<O>, O, F: Format<T>> fmt::Debug for Plan<T, I, O, F> {
             .field("device", &self.launcher.device)
             .finish_non_exhaustive()
     }
+}
+
+#[test]
+fn warming_reserves_for_every_alignment_of_a_transposed_a() -> Result<()> {
+    let plan = Gemm::<warploom_runtime::lang::bf16>::linear(1000, 1000).transpose_a(true).build(&Device::simulator())?;
+    let mut needed = 0;
+    for m in 1..=40 {
+        needed = needed.max(plan.len_for(&plan.launcher.dense_lines(1, m)?, true)?);
+        assert!(plan.len_up_to(1, m)? >= needed, "M = {m}");
+    }
+    assert!(needed > 0);
+    Ok(())
 }

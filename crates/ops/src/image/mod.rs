@@ -3,11 +3,9 @@
 //! An image has one to three spatial axes. Inside these operators every batch is `[image, depth, height, width, channel]`,
 //! at any strides, with ones for the spatial axes that it lacks.
 
-mod cache;
 mod sliding;
 mod threads;
 
-pub(crate) use cache::{Cache, Kernels};
 pub use sliding::Sliding;
 pub(crate) use sliding::{Slides, for_each_cover, for_each_tap};
 pub(crate) use threads::{Threads, flat};

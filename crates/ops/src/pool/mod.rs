@@ -18,15 +18,14 @@ mod config;
 mod kernels;
 pub mod reference;
 
-use std::sync::Arc;
-
 pub use config::Config;
 pub use kernels::NO_INDEX;
 use kernels::{Variant, pool, pool_backward};
 use warploom_runtime::lang::{In, Out};
 use warploom_runtime::{Device, Error, Kernel, Result, Stream, Tensor, TensorView, TensorViewMut, ensure};
 
-use crate::image::{Kernels, Slides, Threads, check_shape};
+use crate::cache::Kernels;
+use crate::image::{Slides, Threads, check_shape};
 use crate::reduce::{IgnoreNan, Max, Mean, Reduce};
 use crate::tuning::{Outcome, Ranked, Tuned, rank};
 use crate::{Channels, Real, Sliding};
@@ -175,7 +174,7 @@ impl<T: Real> Pool<T> {
         }
     }
 
-    fn kernel(&self, mut variant: Variant, config: Config) -> Result<Arc<Kernel<Forward<T>>>> {
+    fn kernel(&self, mut variant: Variant, config: Config) -> Result<&Kernel<Forward<T>>> {
         let Config { threads, channels } = config.checked()?;
         variant.threads.channels = variant.threads.channels.min(channels);
         self.forward.get((variant, threads), || pool::compile(&self.device, self.kind, variant, threads))

@@ -39,7 +39,7 @@ pub(crate) struct Reducer {
 }
 
 impl Reducer {
-    /// Of the slots of inputs, `counts` has those read in full, and all that `value` reads. `finish` gives the outputs.
+    /// `counts` says how many inputs are read in full, and how many `value` reads in all. `finish` gives the outputs.
     pub(crate) fn new<V: Values, O: Values>(
         name: &'static str,
         device: &Device,

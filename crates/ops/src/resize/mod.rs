@@ -17,7 +17,8 @@ pub mod reference;
 use warploom_runtime::lang::{In, Out, Val, kernel};
 use warploom_runtime::{Device, Result, Stream, TensorView, TensorViewMut, ensure};
 
-use crate::image::{Kernels, Threads};
+use crate::cache::Kernels;
+use crate::image::Threads;
 use crate::{Channels, Real};
 
 /// Where the pixel `i` of an axis comes from, when that goes from `m` pixels to `n`.

@@ -210,7 +210,7 @@ impl Run<'_> {
             + DOT_END[0] * sums
             + DOT_END[1] * warps;
         let work = DOT_BLOCK + warps / 4.0 * (steps * (DOT_WORK[0] * loads + products) + DOT_WORK[1] * sums);
-        let reading = load * (rows + columns) * size.mnk[2] as f64 * bytes / DOT_RATE;
+        let reading = load * (rows + columns) * size.mnk[2] as f64 / f64::from(config.splits) * bytes / DOT_RATE;
         waits * (load / resident).max(1.0) + overlapped(load.ceil() * work, reading, OVERLAP)
     }
 

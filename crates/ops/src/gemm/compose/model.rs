@@ -139,7 +139,7 @@ impl Model {
         // Fewer parts are added sooner, and a round of them costs the same however full it is.
         let rounds = successors(Some(PARTS_AT_ONCE), |splits| Some((splits * 5 / 4).next_multiple_of(PARTS_AT_ONCE)))
             .take_while(|&splits| splits < most);
-        let splits = rounds.chain([most]).filter(|&splits| splits > 1 && config.teams() == 1 && !config.is_dots());
+        let splits = rounds.chain([most]).filter(|&splits| splits > 1 && config.teams() == 1);
         let timed = splits.map(|splits| Config { splits, ..config }).map(|config| (self.cycles(&config, size), config));
         timed.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, config)| config)
     }
