@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use warploom_runtime::lang::{DeviceIterator, Val, Var, cluster_rank, range};
+use warploom_runtime::lang::{DeviceIterator, Val, Var, cluster_rank, range, sync_warp};
 
 use super::chunk::Chunk;
 use super::kernel::{Frame, advance, coordinates};
@@ -152,6 +152,10 @@ impl<'a> Row<'a> {
             let span = self.frame.geometry.span() / self.frame.geometry.chunks * count;
             range(0, self.frame.length).step_by(span).for_each(|offset| {
                 let chunks = self.chunks(offset, count);
+                // The assembler would move each of so many small loads down to its use, and leave few in flight.
+                if self.frame.geometry.across_rows {
+                    sync_warp();
+                }
                 visit(&chunks);
                 chunks.iter().for_each(|chunk| chunk.flush(self.is_kept.get()));
             });
