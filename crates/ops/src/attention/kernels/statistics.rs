@@ -12,7 +12,7 @@ use std::f32::consts::LOG2_E;
 
 use warploom_runtime::lang::{
     Access, Accumulator, Dim, Distribution, Half, In, Out, Parameter, Tile, TileVar, Val, View, WARP, Window,
-    block_size, device, kernel, overlap_launch, warp_index,
+    block_size, device, kernel, overlap_launch, set_blocks_per_sm, warp_index,
 };
 
 use super::scoring::{Levels, Place, Scoring, any, is_large};
@@ -149,6 +149,8 @@ pub(in crate::attention) fn attention_statistics<T: Half, I>(
     let spread = Distribution::coalesced([ROWS, stored(layer.sizes[1])], block_size(), 8);
     let (by_row, rows) = (Distribution::warp_fragment(SCORES).reduced(Dim::Columns), SCORES[0]);
     let work = Work::streaming(&sequences, cut(layer));
+    // Left to itself, ptxas spills a register to make room for a fourth block.
+    set_blocks_per_sm(if layer.closures == 0 && layer.sizes[1] <= 128 { 3 } else { 1 });
 
     // SAFETY: no thread has touched global memory yet.
     unsafe { overlap_launch() };
