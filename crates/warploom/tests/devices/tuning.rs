@@ -4,7 +4,7 @@ use std::fs;
 
 use fastrand::Rng;
 use warploom::ops::Sliding;
-use warploom::ops::gemm::{Contraction, Output, RowSums};
+use warploom::ops::gemm::{Config, Contraction, Output, RowSums, Tier};
 use warploom::ops::pool::{Kind, Pool};
 use warploom::ops::softmax::Softmax;
 use warploom::ops::tuning::{RowSurvey, TuningFile, rank, tune_rows};
@@ -71,7 +71,9 @@ fn an_epilogue_that_magnifies_rounding_is_tuned(device: &Device) -> Outcome {
     let b = Matrix::<f32>::new(stream, [n, k], Lie::Dense, |row, at| half.at(row, at % (k / 2)));
     let mut plan = Gemm::<f32>::linear(n, k).epilogue(|acc: Tile<f32>| (acc * 1e9).tanh()).build(device)?;
     let ranking = plan.tune(stream, 2, a.view(), b.view(), ())?;
-    assert!(ranking.iter().any(|ranked| ranked.config.splits != ranking[0].config.splits));
+    // Those that share K among another number of blocks, or of warps, add in another order.
+    let order = |Config { splits, tier, .. }| (splits, if let Tier::Dots { warps } = tier { warps } else { 0 });
+    assert!(ranking.iter().any(|ranked| order(ranked.config) != order(ranking[0].config)));
     assert!(TuningFile::default().read(device)?.contains_key(&plan.problem_name(2, m)?));
     Ok(())
 }
