@@ -192,7 +192,7 @@ fn unknown_devices_targets_and_configurations_are_named() {
 fn a_suite_is_checked_and_timed() {
     let folder = Folder::new();
     let suite = r#"[
-        {"name": "small", "op": "gemm", "dtype": "f16", "m": 70, "n": 40, "k": 100, "epilogue": "bias_gelu"},
+        {"name": "small", "op": "gemm", "dtype": "f16", "m": 170, "n": 140, "k": 100, "epilogue": "bias_gelu"},
         {"name": "other", "op": "fft", "size": 8}
     ]"#;
     fs::write(folder.path("suite.json"), suite).unwrap();

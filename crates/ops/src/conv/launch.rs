@@ -160,7 +160,7 @@ impl<T: Factor, I: Input<O>, O: Element> Launcher<T, I, O> {
             kernel.launch(stream, operands[index], copy).map(|()| Arguments::new(copy.read_only()))
         };
         let (a, b) = (packed(0)?, packed(1)?);
-        match &*self.route(config, output)? {
+        match self.route(config, output)? {
             Route::Whole(kernel) => kernel.launch(stream, a, b, inputs, out),
             Route::Parts(kernel, sum) => {
                 let parts = scratch.take(parts)?;

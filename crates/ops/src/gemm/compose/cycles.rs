@@ -153,7 +153,11 @@ impl Run<'_> {
             let (usual, last) = (beside(a.cycles + b.cycles), beside(last_a.cycles + last_b.cycles));
             usual + EDGE * (last - usual).max(0.0)
         };
-        let is_lone = matches!(config.tier, Tier::Hopper { .. }) && config.tile[0] == 64;
+        let is_lone = match config.tier {
+            Tier::Hopper { .. } => config.tile[0] == 64,
+            Tier::Portable { .. } => self.resident == 1.0 && self.steps() > f64::from(config.stages),
+            _ => false,
+        };
         let stalls = [(is_lone, LONE), (!self.is_portable() && config.stages <= 3, FEW_STAGES)];
         let stalls = stalls.into_iter().filter(|stall| stall.0).map(|stall| stall.1 * product).sum::<f64>();
         cycles + stalls + (a.requested + b.requested) * FETCH * self.load.min(1.0)

@@ -37,13 +37,13 @@ pub(super) const LATENCY: [f64; 2] = [964.0, 607.0];
 pub(super) const COPY_RATE: [f64; 2] = [23.9, 22.0];
 /// The cycles that a step of quantised weights waits for their scales.
 pub(super) const SCALES: f64 = 600.0;
-/// For a kernel that reads elements: the elements that reach shared memory in a cycle, and the cycles of a step and of each element
+/// For a kernel that reads elements: how many reach shared memory in a cycle, and the cycles of a step and of each element
 /// that a thread loads in it.
 pub(super) const DIRECT_RATE: f64 = 32.6;
 pub(super) const DIRECT_LATENCY: [f64; 2] = [604.0, 12.2];
 /// The cycles that the barriers of a step take.
 pub(super) const STEP: f64 = 73.6;
-/// How much longer products take where no second warpgroup or product hides those, and with only three stages.
+/// How much longer products take where no second warpgroup, product or block hides those, and with only three stages.
 pub(super) const LONE: f64 = 0.0461;
 pub(super) const FEW_STAGES: f64 = 0.0209;
 /// A step's loads and its products overlap as in a norm of this order.

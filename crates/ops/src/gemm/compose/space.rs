@@ -158,7 +158,7 @@ impl Model {
         } else {
             configs.extend([
                 portable([128, 128], half, [2, 2], 4),
-                portable([128, 128], half, [2, 4], 3),
+                portable([128, 128], half, [2, 4], 4),
                 portable([128, 64], half, [2, 2], 4),
                 portable([64, 64], line, [2, 2], 4),
                 portable([128, 16], line, [4, 1], 4),
