@@ -67,8 +67,9 @@ pub struct TensorMap<N = Value> {
     pub extents: [N; 5],
     /// The stride in bytes of each axis but the innermost: a multiple of 16, below 2⁴⁰, and 0 past the rank.
     pub strides: [N; 4],
-    /// The extents of a box, 1 to 256, and 1 past the rank. It lies densely in shared memory, and is then swizzled.
-    pub box_extents: [u32; 5],
+    /// The extents of a box, known to be 1 to 256, and 1 past the rank. Only the second need not be a constant. The box
+    /// lies densely in shared memory, and is then swizzled.
+    pub box_extents: [N; 5],
     /// The swizzle. If there is one, the box's innermost side is exactly as wide.
     pub swizzle: Swizzle,
     /// If set, a box is a column of pixels, and `box_extents` gives its channels and its pixels.
@@ -113,7 +114,7 @@ impl<N: Copy> TensorMap<N> {
     pub fn map<M>(&self, mut f: impl FnMut(N) -> M) -> TensorMap<M> {
         let Self { element, address, rank, extents, strides, box_extents, swizzle, im2col } = *self;
         let (address, extents, strides) = (f(address), extents.map(&mut f), strides.map(&mut f));
-        TensorMap { element, address, rank, extents, strides, box_extents, swizzle, im2col }
+        TensorMap { element, address, rank, extents, strides, box_extents: box_extents.map(f), swizzle, im2col }
     }
 }
 

@@ -174,18 +174,23 @@ impl Verifier<'_> {
     }
 
     fn tensor_map(&self, map: &TensorMap) -> Verdict {
-        let mut numbers = map.extents.iter().chain(&map.strides).chain([&map.address]);
+        let mut numbers = map.extents.iter().chain(&map.strides).chain(&map.box_extents).chain([&map.address]);
         check(numbers.all(|&number| number.ty() == Type::U64 && self.is_on_host(number)), || {
             "a tensor map must be `u64`s that depend on the arguments only".into()
         })?;
-        check((1..=5).contains(&map.rank) && map.box_extents.iter().all(|side| (1..=256).contains(side)), || {
-            format!("TMA copies boxes of 1 to 5 sides, each 1 to 256, not {:?}", map.box_extents)
+        let facts = map.box_extents.map(|side| self.kernel.facts(side));
+        let sides = facts.map(|side| if side.min < 1 { side.min } else { side.max });
+        check((1..=5).contains(&map.rank) && sides.iter().all(|side| (1..=256).contains(side)), || {
+            format!("TMA copies boxes of 1 to 5 sides, each 1 to 256, not {sides:?}")
+        })?;
+        check([0, 2, 3, 4].iter().all(|&axis| facts[axis].min == facts[axis].max), || {
+            "only the second side of a TMA box can depend on the arguments".into()
         })?;
         if let Some(im2col) = map.im2col {
-            let is_possible = im2col.is_possible(map.rank.saturating_sub(2)) && map.box_extents[2..] == [1; 3];
+            let is_possible = im2col.is_possible(map.rank.saturating_sub(2)) && sides[2..] == [1; 3];
             check(is_possible, || format!("TMA cannot walk a tensor of {} axes by {im2col:?}", map.rank))?;
         }
-        let width = map.box_extents[0] * map.element.bytes();
+        let width = sides[0] as u32 * map.element.bytes();
         check(
             if map.swizzle == Swizzle::None { width.is_multiple_of(16) } else { width == map.swizzle.bytes() },
             || format!("a TMA box that is {width} bytes wide does not suit the swizzle {:?}", map.swizzle),

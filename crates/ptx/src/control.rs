@@ -230,7 +230,7 @@ impl Emitter<'_> {
 
 fn has_tile_work(block: &Block) -> bool {
     block.iter().any(|statement| {
-        matches!(statement.op, Op::Mma { .. } | Op::Wgmma { .. } | Op::TmaLoad { .. })
+        matches!(statement.op, Op::Mma { .. } | Op::Wgmma { .. } | Op::TmaLoad { .. } | Op::TmaPrefetch { .. })
             || statement.op.blocks().any(has_tile_work)
     })
 }

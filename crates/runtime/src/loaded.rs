@@ -52,6 +52,8 @@ struct EncodedMap {
     address: u64,
     extents: [u64; 5],
     strides: [u64; 4],
+    /// The one side of its box that can change.
+    lines: u64,
 }
 
 impl Loaded {
@@ -163,7 +165,7 @@ impl EncodedMap {
         registers: &ir::Registers,
     ) -> cuda::Result<()> {
         let renew = |old: &mut u64, new| mem::replace(old, registers[new]) != registers[new];
-        let mut has_new_layout = !mem::take(&mut self.is_valid);
+        let mut has_new_layout = !mem::take(&mut self.is_valid) | renew(&mut self.lines, map.box_extents[1]);
         for axis in 0..map.rank {
             has_new_layout |= renew(&mut self.extents[axis], map.extents[axis]);
         }
@@ -172,7 +174,7 @@ impl EncodedMap {
         }
         let has_moved = renew(&mut self.address, map.address);
         if has_new_layout {
-            self.map = encode(context, map, self)?;
+            self.map = encode(context, &map.map(|register| registers[register]))?;
         } else if has_moved {
             self.map.set_address(context, self.address)?;
         }
@@ -181,11 +183,7 @@ impl EncodedMap {
     }
 }
 
-fn encode(
-    context: &cuda::Context,
-    map: &ir::TensorMap<ir::Register>,
-    numbers: &EncodedMap,
-) -> cuda::Result<cuda::TensorMap> {
+fn encode(context: &cuda::Context, map: &ir::TensorMap<u64>) -> cuda::Result<cuda::TensorMap> {
     let tensor = cuda::TiledTensor {
         element: match map.element.bytes() {
             // Only an addition cares what the bits mean.
@@ -195,10 +193,10 @@ fn encode(
             4 => cuda::TensorElement::U32,
             _ => cuda::TensorElement::U64,
         },
-        address: numbers.address,
-        extents: &numbers.extents[..map.rank],
-        strides: &numbers.strides[..map.rank - 1],
-        box_extents: &map.box_extents[..map.rank],
+        address: map.address,
+        extents: &map.extents[..map.rank],
+        strides: &map.strides[..map.rank - 1],
+        box_extents: &map.box_extents.map(|side| side as u32)[..map.rank],
         swizzle: match map.swizzle {
             ir::Swizzle::None => cuda::Swizzle::None,
             ir::Swizzle::Bytes32 => cuda::Swizzle::Bytes32,

@@ -74,7 +74,7 @@ fn mapping_kernel(stream: &Stream) -> Result<CompiledKernel> {
         rank: 2,
         extents: [constant(16), rows, constant(1), constant(1), constant(1)],
         strides: [stride, constant(0), constant(0), constant(0)],
-        box_extents: [16, 1, 1, 1, 1],
+        box_extents: [16, 1, 1, 1, 1].map(constant),
         swizzle: ir::Swizzle::None,
         im2col: None,
     });

@@ -187,7 +187,7 @@ impl Distribution {
         for axis in &self.axes {
             let room = if axis.dim == Dim::Copies { axis.extent } else { shape[axis.dim as usize] / axis.step };
             let extent = axis.extent.min(room.max(1));
-            if extent < axis.extent && (axis.holder != Holder::Register || !axis.extent.is_multiple_of(extent)) {
+            if extent < axis.extent && axis.holder != Holder::Register {
                 return None;
             }
             piece = piece.repeat(axis.holder, axis.dim, extent);

@@ -146,7 +146,9 @@ impl<T: Scalar> Tile<T> {
     /// The piece of `shape` at `origin`, a multiple of it. Every thread must hold as much of it as of each other piece.
     #[track_caller]
     pub fn piece(&self, origin: [u32; 2], shape: [u32; 2]) -> Self {
-        let is_inside = (0..2).all(|dim| origin[dim] < self.shape()[dim] && origin[dim].is_multiple_of(shape[dim]));
+        let is_inside = (0..2).all(|dim| {
+            origin[dim].saturating_add(shape[dim]) <= self.shape()[dim] && origin[dim].is_multiple_of(shape[dim])
+        });
         let Some(distribution) = self.distribution.piece(shape).filter(|_| is_inside) else {
             trace::fail(format!("a tile of {} has no piece of {shape:?} at {origin:?}", self.distribution));
             return self.clone();

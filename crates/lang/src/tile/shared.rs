@@ -85,10 +85,17 @@ impl<T: Element> SharedTile<T> {
 
     /// The one of [`Self::several`] at this index, which must be below their count.
     pub(crate) fn nth(&self, index: Val<u32>) -> Self {
-        Self {
-            base: self.base.own_offset() + index * (self.whole[0] * self.whole[1]).wrapping_mul(Self::SIZE),
-            ..*self
-        }
+        self.moved_by(index * self.bytes())
+    }
+
+    /// The same so many bytes further on, which must be reserved, and a multiple of its swizzle's pattern.
+    pub(crate) fn moved_by(&self, bytes: Val<u32>) -> Self {
+        Self { base: self.base.own_offset() + bytes, ..*self }
+    }
+
+    /// Those of the whole matrix.
+    pub(crate) fn bytes(&self) -> u32 {
+        (self.whole[0] * self.whole[1]).wrapping_mul(Self::SIZE)
     }
 
     /// Its rows and columns.

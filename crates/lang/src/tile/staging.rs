@@ -57,7 +57,7 @@ impl<T: Element> Staging<T> {
         self.tma(Op::TmaWait { pending: self.slots - 1 });
         sync_warp();
         slot.store(&tile);
-        let boxes = TmaBoxes::new(&window, &slot, true);
+        let boxes = TmaBoxes::new(&window, &slot, None, true);
         if let (Err(reason), true) = (&boxes, adds) {
             trace::fail(format!("only TMA adds a tile, but {reason}"));
         }

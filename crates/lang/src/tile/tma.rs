@@ -126,10 +126,11 @@ impl<'a> Mapping<'a> {
 }
 
 impl TmaBoxes {
-    /// The boxes between a window and a shared tile, or why TMA cannot copy them.
+    /// The boxes between a window and a shared tile, or why TMA cannot copy them. They may cover just its `first_lines`.
     pub(crate) fn new<T: Element, A: Access>(
         window: &Window<T, A>,
         tile: &SharedTile<T>,
+        first_lines: Option<Val<u32>>,
         is_store: bool,
     ) -> Verdict<Self> {
         need(trace::target().has(Feature::Tma), "the target has no TMA")?;
@@ -158,6 +159,8 @@ impl TmaBoxes {
         let is_aligned = starts.all(|bytes| bytes.facts().is_multiple_of(16)) && column.facts().is_multiple_of(vector);
         need(is_aligned, "its lines are not known to be aligned to 16 bytes")?;
         need(length.is_multiple_of(width) && lines.is_multiple_of(8), "the shared tile is not whole panels")?;
+        let is_one_box = height == lines && window.ends[0].is_none();
+        need(first_lines.is_none() || is_one_box, "an elastic tile has up to 256 lines, and its window no end")?;
         if is_store {
             need(axes[0].extent.facts().is_multiple_of(vector), "its lines are not known to end on 16 bytes")?;
             need(
@@ -196,13 +199,14 @@ impl TmaBoxes {
         }
 
         let stride = |axis: &Axis| axis.extent.gt(1).select(axis.stride * size, 16);
+        let sides = [width.into(), first_lines.unwrap_or(height.into()), 1.into(), 1.into(), 1.into()];
         let map = TensorMap {
             element: T::TYPE,
             address: address.ir(),
             rank: axes.len(),
             extents: std::array::from_fn(|axis| axes.get(axis).map_or(1.into(), |axis| axis.extent.cast::<u64>()).ir()),
             strides: std::array::from_fn(|axis| axes.get(axis + 1).map_or(0.into(), stride).ir()),
-            box_extents: [width, height, 1, 1, 1],
+            box_extents: sides.map(|side| side.cast::<u64>().ir()),
             swizzle: tile.swizzle,
             im2col,
         };

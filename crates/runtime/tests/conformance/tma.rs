@@ -63,7 +63,7 @@ impl Boxed {
             rank,
             extents: std::array::from_fn(|axis| number(&self.extents, axis, 1)),
             strides: std::array::from_fn(|axis| number(&self.strides, axis + 1, 0)),
-            box_extents: std::array::from_fn(|axis| self.sides.get(axis).copied().unwrap_or(1)),
+            box_extents: std::array::from_fn(|axis| number(&self.sides, axis, 1)),
             swizzle: self.swizzle,
             im2col,
         };

@@ -139,13 +139,13 @@ impl<'a> Cluster<'a> {
             return site.bug(BugKind::TmaRule, rule);
         }
         let (element, shared) = (i64::from(map.element.bytes()), word(shared));
-        let bytes = map.box_extents.iter().fold(map.element.bytes(), |bytes, &side| bytes.saturating_mul(side));
+        let bytes = map.box_extents.iter().fold(map.element.bytes(), |bytes, &side| bytes.saturating_mul(side as u32));
         self.check_shared(site, shared, bytes, 128)?;
         // An H100 faults on a load whose map starts outside all memory, wherever the box is.
         self.find(site, map.address, 1)?;
 
-        let columns = origin[0].max(0)..(origin[0] + i64::from(map.box_extents[0])).min(map.extents[0] as i64);
-        let row_bytes = i64::from(map.box_extents[0]) * element;
+        let columns = origin[0].max(0)..(origin[0] + map.box_extents[0] as i64).min(map.extents[0] as i64);
+        let row_bytes = map.box_extents[0] as i64 * element;
         let (mut rows, mut place) = (Vec::new(), origin);
         for row in (0..i64::from(bytes) / row_bytes).filter(|_| !columns.is_empty()) {
             let mut address = Some(map.address.wrapping_add((columns.start * element) as u64));
@@ -170,7 +170,7 @@ impl<'a> Cluster<'a> {
 fn advance(map: &TensorMap<u64>, origin: [i64; 5], place: &mut [i64; 5]) {
     for axis in 1..map.rank {
         let (range, step) = match map.im2col {
-            None => (origin[axis]..origin[axis] + i64::from(map.box_extents[axis]), 1),
+            None => (origin[axis]..origin[axis] + map.box_extents[axis] as i64, 1),
             Some(_) if axis + 1 == map.rank => (0..i64::MAX, 1),
             Some(walk) => (corners(map, walk, axis), walk.steps[axis - 1].into()),
         };

@@ -301,7 +301,7 @@ pub fn tensor_map(memory: &Memory, extents: [u32; 2], sides: [u32; 2], swizzle: 
         rank: 2,
         extents: [extents[0].into(), extents[1].into(), 1, 1, 1],
         strides: [2 * u64::from(extents[0]), 0, 0, 0],
-        box_extents: [sides[0], sides[1], 1, 1, 1],
+        box_extents: [sides[0].into(), sides[1].into(), 1, 1, 1],
         swizzle,
         im2col: None,
     };

@@ -10,7 +10,7 @@ pub fn add(suite: &mut Suite) {
     add!(suite.gpu(Target::SM_90A), threads_outlive_their_copies);
     suite
         .host("pipelines::threads_outlive_their_copies", || threads_outlive_their_copies(&Device::checked_simulator()));
-    add!(suite.targets(&[Target::SM_90A]), rings_go_at_their_own_pace);
+    add!(suite.targets(&[Target::SM_90A]), rings_go_at_their_own_pace, elastic_tiles_make_room_for_more_stages);
     suite.host("pipelines::misuse_is_refused", misuse_is_refused);
 }
 
@@ -102,6 +102,51 @@ fn rings_go_at_their_own_pace(device: &Device) -> Outcome {
     Ok(())
 }
 
+/// Sums the first row and the last of `steps` tiles of `x` that have so many `lines`. It holds `ahead` stages at once, and
+/// never ends if the ring has fewer.
+#[kernel]
+fn elastic_sums(x: In<f32, 2>, lines: Val<u32>, ahead: Val<u32>, steps: Val<u32>, out: Out<f32, 2>) {
+    let (x, pipeline) = (x.with_aligned_rows(16), Pipeline::specialized(8, Consumers { warpgroups: 1, teams: 1 }));
+    set_grid([1]);
+    let (fixed, elastic) = pipeline.elastic_tiles(2, [([8, 32], Order::RowMajor), ([64, 32], Order::RowMajor)], lines);
+    let producer = || {
+        for step in 0..steps {
+            pipeline.produce(|stage| {
+                stage.copy(&x.window((step, 0), [8, 32]), &fixed);
+                stage.copy(&x.window((step, 0), [64, 32]), &elastic);
+            });
+        }
+    };
+    pipeline.specialize(producer, |_, _| {
+        let (sum, column) = (Var::new(0.0f32), lane_index());
+        for step in 0..steps {
+            let stage = pipeline.acquire();
+            sum += stage.tile(&fixed).view()[(0, column)] + stage.tile(&elastic).view()[(lines - 1, column)];
+            if step + 1 >= ahead {
+                pipeline.release();
+            }
+        }
+        out[(warp_index(), column)] = sum.get();
+    });
+}
+
+fn elastic_tiles_make_room_for_more_stages(device: &Device) -> Outcome {
+    let (stream, kernel, steps) = (device.stream()?, elastic_sums::compile(device)?, 19);
+    let (x, mut out) =
+        (stream.upload(&Vec::from_iter((0..96 * 32).map(|at| at as f32)), [96, 32])?, stream.zeros([4, 32])?);
+    // The room is 144 lines, and each stage has 8 besides.
+    for (lines, stages) in [(64, 2), (40, 3), (16, 6), (8, 8)] {
+        kernel.launch(&stream, &x, lines, stages, steps, &mut out)?;
+        let sum = |column: u32| (0..steps).map(|step| (32 * (2 * step + lines - 1) + 2 * column) as f32).sum::<f32>();
+        assert_eq!(stream.download(&out)?, Vec::from_iter((0..32).map(sum)).repeat(4), "{lines} lines");
+    }
+    for (lines, reason) in [(72, "has no first 72"), (12, "12 lines are not"), (0, "0 lines are not")] {
+        let refusal = kernel.launch(&stream, &x, lines, 1, 1, &mut out).unwrap_err().to_string();
+        assert!(refusal.contains(reason), "{refusal}");
+    }
+    Ok(())
+}
+
 #[track_caller]
 fn refused(cause: &str, body: impl FnOnce(&Pipeline, In<f32, 2>)) {
     let traced = trace("misuse", Target::SM_90A, &["x"], |(x,): (In<f32, 2>,)| {
@@ -123,6 +168,7 @@ fn misuse_is_refused() -> Outcome {
     refused("`turn` belongs in the consumer", |p, _| p.turn(1, || ()));
     refused("before `specialize`", |p, _| p.specialize(|| _ = p.ring(1), idle));
     refused("cannot `break`", |p, _| p.specialize(|| p.produce(|s| s.repeat(2, |_, _| when(some(), break_loop))), idle));
+    refused("room of 2 to 3", |p, _| _ = p.elastic_tiles::<f32, f32>(4, [(SHAPE, Order::RowMajor); 2], 8.into()));
     refused("not 20", |p, _| p.set_producer_registers(20));
     refused("not 16", |_, _| (0..2).for_each(|_| _ = NamedBarriers::new(8, 64)));
     refused("not for 48", |_, _| _ = NamedBarriers::new(1, 48));

@@ -1,16 +1,18 @@
 //! The multi-stage pipeline: a ring of shared tiles that are filled while others are used.
 
+mod stage;
+
 use std::cell::{Cell, RefCell};
 use std::ops::Deref;
 use std::rc::Rc;
 
 use warploom_ir::{Eviction, Fence, Op, ScopeId};
 
-use crate::tile::{TmaBoxes, copy_async};
+pub use self::stage::{Filling, Stage, Staged};
 use crate::view::allocate;
 use crate::{
-    Access, Coordinates, DeviceIterator, Element, IntoVal, Order, Peers, SharedTile, Val, Var, WARP, WARPGROUP, Window,
-    branch, elect_one, fence_async_proxy, grid, lane_index, range, set_block, set_blocks_per_sm, sync_block, sync_warp,
+    DeviceIterator, Element, IntoVal, Order, SharedTile, Val, Var, WARP, WARPGROUP, branch, elect_one,
+    fence_async_proxy, grid, lane_index, range, report, set_block, set_blocks_per_sm, sync_block, sync_warp,
     thread_index, trace, warp_index, when,
 };
 
@@ -35,7 +37,7 @@ pub struct Pipeline(Ring);
 /// [released](Self::release) in one order.
 #[derive(Debug)]
 pub struct Ring {
-    stages: u32,
+    stages: Length,
     specialized: Option<(Rc<Specialized>, Barriers)>,
     produced: Cursor,
     acquired: Cursor,
@@ -44,13 +46,20 @@ pub struct Ring {
     was_accessed: Option<Var<bool>>,
 }
 
+/// The stages of a ring: how many it has, and how many of them it uses.
+#[derive(Clone, Debug)]
+struct Length {
+    all: u32,
+    used: Rc<Cell<Val<u32>>>,
+}
+
 /// What the rings of a specialised pipeline have in common.
 #[derive(Debug)]
 struct Specialized {
     consumers: Consumers,
     producer_registers: Cell<u32>,
-    /// Each ring's mbarriers, and its producer's place.
-    rings: RefCell<Vec<(Barriers, Cursor)>>,
+    /// Each ring's mbarriers, its producer's place, and its length.
+    rings: RefCell<Vec<(Barriers, Cursor, Length)>>,
     /// The shared offset of an mbarrier for each team's turn.
     turn_barriers: u32,
     turns: Var<u32>,
@@ -78,33 +87,6 @@ struct Cursor {
     lap: Var<u32>,
 }
 
-/// A shared tile in each stage of a pipeline.
-#[derive(Clone, Copy, Debug)]
-pub struct Staged<T> {
-    first: SharedTile<T>,
-    stages: u32,
-}
-
-/// A stage that holds data.
-#[derive(Clone, Copy, Debug)]
-pub struct Stage {
-    index: Val<u32>,
-    stages: u32,
-}
-
-/// A stage that is being filled.
-#[derive(Debug)]
-pub struct Filling {
-    stage: Stage,
-    /// Its mbarrier, in a specialised pipeline.
-    full: Option<Val<u32>>,
-    /// Bytes are counted while tracing, so each copy must be in this block, where it runs exactly once.
-    scope: Option<ScopeId>,
-    bytes: Rc<Cell<u32>>,
-    eviction: Eviction,
-    is_cached: bool,
-}
-
 fn scope() -> Option<ScopeId> {
     trace::build(|builder| builder.scope())
 }
@@ -115,17 +97,17 @@ impl Cursor {
     }
 
     /// The stage and the lap that it was at.
-    fn advance(&self, stages: u32) -> (Val<u32>, Val<u32>) {
+    fn advance(&self, stages: &Length) -> (Val<u32>, Val<u32>) {
         let (stage, lap) = (self.stage.get(), self.lap.get());
-        let is_last = stage.eq(stages - 1);
+        let is_last = stage.eq(stages.used.get() - 1);
         self.stage.set(is_last.select(0, stage + 1));
         self.lap.set(lap ^ is_last.cast::<u32>());
         // The mask changes nothing, but bounds the addresses that follow from the stage.
-        (stage & (stages.next_power_of_two() - 1), lap)
+        (stage & (stages.all.next_power_of_two() - 1), lap)
     }
 
-    fn skip(&self, count: Val<u32>, stages: u32) {
-        let place = self.stage + count % (2 * stages);
+    fn skip(&self, count: Val<u32>, stages: Val<u32>) {
+        let place = self.stage + count % (stages * 2);
         self.lap.set(self.lap ^ (place / stages % 2));
         self.stage.set(place % stages);
     }
@@ -141,11 +123,11 @@ impl Barriers {
     }
 
     /// Waits until nothing more is on its way to this ring: no copy, and in a cluster no release from a peer.
-    fn drain(self, produced: Cursor, cluster: u32) {
+    fn drain(self, produced: Cursor, stages: Val<u32>, cluster: u32) {
         let (next, lap) = (produced.stage.get(), produced.lap.get());
         let last = if cluster > 1 { Self::empty } else { Self::full };
         // The stages from the next one on were last filled a lap ago. In the first lap, that wait passes at once.
-        range(0, self.stages).for_each(|stage| wait(last(self, stage), lap ^ stage.ge(next).cast::<u32>()));
+        range(0, stages).for_each(|stage| wait(last(self, stage), lap ^ stage.ge(next).cast::<u32>()));
     }
 }
 
@@ -234,7 +216,7 @@ impl Pipeline {
         let (warps, cluster) = (warpgroups * WARPS_PER_GROUP, grid::config().cluster);
         when(thread_index().eq(0), || {
             let init = |barrier: Val<u32>, arrivals| trace::push(Op::MbarrierInit { barrier: barrier.ir(), arrivals });
-            for (barriers, _) in &rings {
+            for (barriers, ..) in &rings {
                 (0..barriers.stages).for_each(|stage| init(barriers.full(stage.into()), 1));
                 (0..barriers.stages).for_each(|stage| init(barriers.empty(stage.into()), warps * cluster));
             }
@@ -265,7 +247,9 @@ impl Pipeline {
             } else {
                 let produce_all = || {
                     line.resume(&producer);
-                    rings.iter().for_each(|&(barriers, produced)| barriers.drain(produced, cluster));
+                    rings
+                        .iter()
+                        .for_each(|(barriers, produced, stages)| barriers.drain(*produced, stages.used.get(), cluster));
                 };
                 when(warp_index().eq(consuming * WARPS_PER_GROUP), || when(elect_one(), produce_all));
             }
@@ -287,8 +271,9 @@ impl Pipeline {
             return line.resume(consume);
         };
         let (team, turn) = (warp_index() / (warpgroups * WARPS_PER_GROUP) % teams, turns.get());
-        let others = turn.eq(0).select(team, teams - 1) * (stages.into_val() % (2 * self.stages));
-        [&self.acquired, &self.released].into_iter().for_each(|cursor| cursor.skip(others, self.stages));
+        let length = self.stages.used.get();
+        let others = turn.eq(0).select(team, teams - 1) * (stages.into_val() % (length * 2));
+        [&self.acquired, &self.released].into_iter().for_each(|cursor| cursor.skip(others, length));
         let [own, next] = [team, (team + 1) % teams].map(|team| team * MBARRIER_BYTES + turn_barriers);
         wait(own, (turn + team.eq(0).cast::<u32>()) % 2);
         line.resume(consume);
@@ -300,10 +285,12 @@ impl Pipeline {
 impl Ring {
     fn new(stages: u32, fewest: u32, specialized: Option<Rc<Specialized>>) -> Self {
         trace::check((fewest..=32).contains(&stages), || format!("a pipeline has {fewest} to 32 stages, not {stages}"));
-        let (stages, produced) = (stages.clamp(fewest, 32), Cursor::new());
+        let (all, produced) = (stages.clamp(fewest, 32), Cursor::new());
+        let stages = Length { all, used: Rc::new(Cell::new(all.into())) };
         let specialized = specialized.map(|specialized| {
-            let barriers = Barriers { offset: allocate((2 * stages * MBARRIER_BYTES).into(), MBARRIER_BYTES), stages };
-            specialized.rings.borrow_mut().push((barriers, produced));
+            let barriers =
+                Barriers { offset: allocate((2 * all * MBARRIER_BYTES).into(), MBARRIER_BYTES), stages: all };
+            specialized.rings.borrow_mut().push((barriers, produced, stages.clone()));
             (specialized, barriers)
         });
         let was_accessed = specialized.is_some().then(|| Var::new(false));
@@ -313,9 +300,46 @@ impl Ring {
     /// Reserves a tile in each stage.
     #[track_caller]
     pub fn tile<T: Element>(&self, shape: [u32; 2], order: Order) -> Staged<T> {
-        let mut first = SharedTile::several(self.stages, shape, order);
+        self.reserve(self.stages.all, shape, order)
+    }
+
+    #[track_caller]
+    fn reserve<T: Element>(&self, count: u32, shape: [u32; 2], order: Order) -> Staged<T> {
+        let mut first = SharedTile::several(count, shape, order);
         first.was_accessed = self.was_accessed;
-        Staged { first, stages: self.stages }
+        Staged { first, stages: self.stages.all, stride: first.bytes().into(), lines: None }
+    }
+
+    /// Reserves a tile in each stage of a specialised pipeline, and a second one of which only the first so many `lines` are
+    /// filled. They get the room of so many `whole` stages, and the ring goes round as many as then fit.
+    ///
+    /// A line is a row of a row-major tile, and a column of any other. The host must know their count, which must be a
+    /// multiple of 8 for each of the peers that copy them.
+    #[track_caller]
+    pub fn elastic_tiles<A: Element, B: Element>(
+        &self,
+        whole: u32,
+        [(shape, order), elastic]: [([u32; 2], Order); 2],
+        lines: Val<u32>,
+    ) -> (Staged<A>, Staged<B>) {
+        let (_line, Length { all, used }) = (trace::line(), &self.stages);
+        let is_possible = self.specialized.is_some() && (2..=*all).contains(&whole) && used.get().is(*all);
+        if !trace::check(is_possible && scope().is_none() && !trace::with(|tracer| tracer.is_specialized), || {
+            format!(
+                "a specialised ring takes elastic tiles once, before `specialize`, in the room of 2 to {all} stages"
+            )
+        }) {
+            return (self.tile(shape, order), self.tile(elastic.0, elastic.1));
+        }
+        let (b, a) = (self.reserve::<B>(whole, elastic.0, elastic.1), self.reserve::<A>(whole, shape, order));
+        let ([most, _], [a_bytes, b_bytes]) = (elastic.1.arrange(b.first.shape()), [a.first.bytes(), b.first.bytes()]);
+        report::ensure(lines.le(most), "a tile of {} lines has no first {}", &[&most, &lines]);
+        // Each tile starts on the unused lines of the one before. The last must still end within the room.
+        let (room, width) = (whole * (a_bytes + b_bytes), b.first.swizzle.bytes());
+        let stride = (lines.div_ceil(8).clamp(1, most / 8) * 8 + (b_bytes / width - most)) * width;
+        used.set((room / (stride + a_bytes)).min((room - b_bytes) / stride + 1).clamp(whole, *all));
+        let first = a.first.moved_by((whole - used.get()) * a_bytes);
+        (Staged { first, ..a }, Staged { stride, lines: Some(lines.min(most)), ..b })
     }
 
     /// Its mbarriers, if it is specialised. Then a step outside the role that it belongs to is refused.
@@ -333,12 +357,12 @@ impl Ring {
     pub fn produce(&self, fill: impl FnOnce(&Filling)) {
         let line = trace::line();
         let barriers = self.barriers("produce", Role::Producer);
-        let (index, lap) = self.produced.advance(self.stages);
+        let (index, lap) = self.produced.advance(&self.stages);
         if let Some(barriers) = barriers {
             wait(barriers.empty(index), lap ^ 1);
         }
         let filling = Filling {
-            stage: Stage { index, stages: self.stages },
+            stage: Stage { index, stages: self.stages.all },
             full: barriers.map(|barriers| barriers.full(index)),
             scope: scope(),
             bytes: Rc::default(),
@@ -347,9 +371,7 @@ impl Ring {
         };
         line.resume(|| fill(&filling));
         trace::push(match filling.full {
-            Some(full) => {
-                Op::MbarrierArrive { barrier: full.ir(), rank: None, bytes: Some(filling.bytes.get().into()) }
-            }
+            Some(full) => Op::MbarrierArrive { barrier: full.ir(), rank: None, bytes: Some(filling.bytes.get().ir()) },
             None => Op::CopyCommit,
         });
     }
@@ -359,14 +381,14 @@ impl Ring {
     pub fn acquire(&self) -> Stage {
         let _line = trace::line();
         let barriers = self.barriers("acquire", Role::Consumer);
-        let (index, lap) = self.acquired.advance(self.stages);
+        let (index, lap) = self.acquired.advance(&self.stages);
         if let Some(barriers) = barriers {
             wait(barriers.full(index), lap);
         } else {
-            trace::push(Op::CopyWait { pending: self.stages.saturating_sub(2) });
+            trace::push(Op::CopyWait { pending: self.stages.all.saturating_sub(2) });
             sync_block();
         }
-        Stage { index, stages: self.stages }
+        Stage { index, stages: self.stages.all }
     }
 
     /// In a specialised pipeline, hands the oldest acquired stage back to the producers of the whole cluster.
@@ -374,7 +396,7 @@ impl Ring {
     pub fn release(&self) {
         let _line = trace::line();
         let Some(barriers) = self.barriers("release", Role::Consumer) else { return };
-        let empty = barriers.empty(self.released.advance(self.stages).0);
+        let empty = barriers.empty(self.released.advance(&self.stages).0);
         let (cluster, lane) = (grid::config().cluster, lane_index());
         // An arrival can overtake loads that are still queued, and TMA would then overwrite what they are to read.
         self.was_accessed.inspect(|was_accessed| when(was_accessed.get(), fence_async_proxy));
@@ -383,102 +405,4 @@ impl Ring {
             trace::push(Op::MbarrierArrive { barrier: empty.ir(), rank: (cluster > 1).then(|| lane.ir()), bytes: None })
         });
     }
-}
-
-impl Stage {
-    /// This stage's tile.
-    #[track_caller]
-    pub fn tile<T: Element>(self, staged: &Staged<T>) -> SharedTile<T> {
-        let _line = trace::line();
-        let is_ours = trace::check(staged.stages == self.stages, || "the tile belongs to another pipeline".into());
-        if is_ours { staged.first.nth(self.index) } else { staged.first }
-    }
-}
-
-impl Filling {
-    /// The same stage, whose TMA copies tell the L2 cache how soon to give their data up. `cp.async` takes no hint.
-    pub fn evicting(&self, eviction: Eviction) -> Self {
-        Self { eviction, bytes: self.bytes.clone(), ..*self }
-    }
-
-    /// The same stage, whose `cp.async` copies go through the L1 cache, or not. That suits short rows which many blocks
-    /// read: L1 asks L2 once for a line that would else be asked for 16 bytes at a time.
-    pub fn cached(&self, is_cached: bool) -> Self {
-        Self { is_cached, bytes: self.bytes.clone(), ..*self }
-    }
-
-    /// Starts the copies that `fill` asks for so many times, in a loop on the device, with the index of each turn. It
-    /// is the one loop that TMA's copies may stand in, and `fill` must not leave it.
-    #[track_caller]
-    pub fn repeat(&self, count: u32, fill: impl Fn(&Self, Val<u32>)) {
-        let (line, bytes) = (trace::line(), Rc::new(Cell::new(0)));
-        if count == 1 {
-            return line.resume(|| fill(self, 0.into()));
-        }
-        self.check_scope();
-        range(0, count).for_each(|index| {
-            let jumps = trace::with(|tracer| tracer.jumps);
-            line.resume(|| fill(&Self { scope: scope(), bytes: bytes.clone(), ..*self }, index));
-            trace::check(jumps == trace::with(|tracer| tracer.jumps), || {
-                "repeated copies cannot `break` or `continue`".into()
-            });
-        });
-        self.bytes.set(self.bytes.get().saturating_add(count.saturating_mul(bytes.get())));
-    }
-
-    fn check_scope(&self) {
-        trace::check(self.full.is_none() || scope() == self.scope, || {
-            "a stage's TMA copies cannot be in a branch or a loop of their own".into()
-        });
-    }
-
-    /// Copies a window into this stage's tile, with zeros for its padding.
-    #[track_caller]
-    pub fn copy<T: Element, A: Access>(&self, from: &Window<T, A>, to: &Staged<T>) {
-        self.multicast(from, to, Peers::alone());
-    }
-
-    /// Like [`Self::copy`], for a window that all these peers copy at this step. With TMA each fetches a part, for all.
-    #[track_caller]
-    pub fn multicast<T: Element, A: Access>(&self, from: &Window<T, A>, to: &Staged<T>, peers: Peers) {
-        let (_line, tile) = (trace::line(), self.stage.tile(to));
-        let Some(full) = self.full else { return copy_async(from, &tile, self.is_cached) };
-        self.check_scope();
-        let Some(TmaBoxes { map, boxes }) = share(from, &tile, peers) else { return };
-        let (multicast, eviction) = ((peers.count > 1).then(|| peers.mask.ir()), self.eviction);
-        for (coordinates, shared) in boxes {
-            trace::push(Op::TmaLoad { map, coordinates, shared, barrier: full.ir(), multicast, eviction });
-        }
-        self.bytes.set(self.bytes.get() + tile.shape().iter().product::<u32>() * size_of::<T>() as u32);
-    }
-}
-
-impl<T: Element> Staged<T> {
-    /// The same [part](SharedTile::part) of each stage's tile.
-    #[track_caller]
-    pub fn part(&self, origin: impl Coordinates<2>, shape: [u32; 2]) -> Self {
-        Self { first: self.first.part(origin, shape), ..*self }
-    }
-
-    /// Asks for this block's share of a window that it will [multicast](Filling::multicast) to be brought into the L2
-    /// cache. It is no access to global memory, so it may come before a wait for the kernel before. Patches are left out.
-    #[track_caller]
-    pub fn prefetch<A: Access>(&self, from: &Window<T, A>, peers: Peers) {
-        let _line = trace::line();
-        let is_box = from.view.global_outline().is_some_and(|(_, outline)| outline.patches.is_none());
-        if let Some(TmaBoxes { map, boxes }) = is_box.then(|| share(from, &self.first, peers)).flatten() {
-            boxes.into_iter().for_each(|(coordinates, _)| trace::push(Op::TmaPrefetch { map, coordinates }));
-        }
-    }
-}
-
-/// The boxes that this block fetches of a window that its peers need too.
-fn share<T: Element, A: Access>(from: &Window<T, A>, tile: &SharedTile<T>, peers: Peers) -> Option<TmaBoxes> {
-    let ([lines, length], count) = (tile.order.arrange(tile.shape()), peers.count);
-    let divides = trace::check(lines.is_multiple_of(count), || format!("{count} blocks cannot share {lines} lines"));
-    (divides && from.fits(tile.shape())).then_some(())?;
-    let origin = tile.order.arrange([peers.index * (lines / count), 0.into()]);
-    let shape = tile.order.arrange([lines / count, length]);
-    let boxes = TmaBoxes::new(&from.part(origin, shape), &tile.part(origin, shape), false);
-    boxes.inspect_err(|reason| trace::fail(format!("a specialised pipeline copies by TMA, but {reason}"))).ok()
 }

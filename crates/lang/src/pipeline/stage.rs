@@ -1,0 +1,152 @@
+//! One stage of a pipeline: its tiles, and the copies that fill them.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use warploom_ir::{Eviction, Op, ScopeId};
+
+use super::scope;
+use crate::tile::{TmaBoxes, copy_async};
+use crate::{Access, Coordinates, DeviceIterator, Element, Peers, SharedTile, Val, Window, range, report, trace};
+
+/// A shared tile in each stage of a pipeline.
+#[derive(Clone, Copy, Debug)]
+pub struct Staged<T> {
+    pub(super) first: SharedTile<T>,
+    pub(super) stages: u32,
+    /// The bytes from one stage's to the next.
+    pub(super) stride: Val<u32>,
+    /// How many of its lines TMA fills, if not all.
+    pub(super) lines: Option<Val<u32>>,
+}
+
+/// A stage that holds data.
+#[derive(Clone, Copy, Debug)]
+pub struct Stage {
+    pub(super) index: Val<u32>,
+    pub(super) stages: u32,
+}
+
+/// A stage that is being filled.
+#[derive(Debug)]
+pub struct Filling {
+    pub(super) stage: Stage,
+    /// Its mbarrier, in a specialised pipeline.
+    pub(super) full: Option<Val<u32>>,
+    /// Bytes are counted while tracing, so each copy must be in this block, where it runs exactly once.
+    pub(super) scope: Option<ScopeId>,
+    pub(super) bytes: Rc<Cell<Val<u32>>>,
+    pub(super) eviction: Eviction,
+    pub(super) is_cached: bool,
+}
+
+impl Stage {
+    /// This stage's tile.
+    #[track_caller]
+    pub fn tile<T: Element>(self, staged: &Staged<T>) -> SharedTile<T> {
+        let _line = trace::line();
+        let is_ours = trace::check(staged.stages == self.stages, || "the tile belongs to another pipeline".into());
+        if is_ours { staged.first.moved_by(self.index * staged.stride) } else { staged.first }
+    }
+}
+
+impl Filling {
+    /// The same stage, whose TMA copies tell the L2 cache how soon to give their data up. `cp.async` takes no hint.
+    pub fn evicting(&self, eviction: Eviction) -> Self {
+        Self { eviction, bytes: self.bytes.clone(), ..*self }
+    }
+
+    /// The same stage, whose `cp.async` copies go through the L1 cache, or not. That suits short rows which many blocks
+    /// read: L1 asks L2 once for a line that would else be asked for 16 bytes at a time.
+    pub fn cached(&self, is_cached: bool) -> Self {
+        Self { is_cached, bytes: self.bytes.clone(), ..*self }
+    }
+
+    /// Starts the copies that `fill` asks for so many times, in a loop on the device, with the index of each turn. It
+    /// is the one loop that TMA's copies may stand in, and `fill` must not leave it.
+    #[track_caller]
+    pub fn repeat(&self, count: u32, fill: impl Fn(&Self, Val<u32>)) {
+        let (line, bytes) = (trace::line(), Rc::<Cell<Val<u32>>>::default());
+        if count == 1 {
+            return line.resume(|| fill(self, 0.into()));
+        }
+        self.check_scope();
+        range(0, count).for_each(|index| {
+            let jumps = trace::with(|tracer| tracer.jumps);
+            line.resume(|| fill(&Self { scope: scope(), bytes: bytes.clone(), ..*self }, index));
+            trace::check(jumps == trace::with(|tracer| tracer.jumps), || {
+                "repeated copies cannot `break` or `continue`".into()
+            });
+        });
+        self.bytes.update(|before| before + bytes.get() * count);
+    }
+
+    fn check_scope(&self) {
+        trace::check(self.full.is_none() || scope() == self.scope, || {
+            "a stage's TMA copies cannot be in a branch or a loop of their own".into()
+        });
+    }
+
+    /// Copies a window into this stage's tile, with zeros for its padding.
+    #[track_caller]
+    pub fn copy<T: Element, A: Access>(&self, from: &Window<T, A>, to: &Staged<T>) {
+        self.multicast(from, to, Peers::alone());
+    }
+
+    /// Like [`Self::copy`], for a window that all these peers copy at this step. With TMA each fetches a part, for all.
+    #[track_caller]
+    pub fn multicast<T: Element, A: Access>(&self, from: &Window<T, A>, to: &Staged<T>, peers: Peers) {
+        let (_line, tile) = (trace::line(), self.stage.tile(to));
+        let Some(full) = self.full else { return copy_async(from, &tile, self.is_cached) };
+        let [lines, length] = tile.order.arrange(tile.shape());
+        self.check_scope();
+        let Some(TmaBoxes { map, boxes }) = share(from, &tile, to.lines, peers) else { return };
+        let (multicast, eviction) = ((peers.count > 1).then(|| peers.mask.ir()), self.eviction);
+        for (coordinates, shared) in boxes {
+            trace::push(Op::TmaLoad { map, coordinates, shared, barrier: full.ir(), multicast, eviction });
+        }
+        self.bytes.update(|before| before + to.lines.unwrap_or(lines.into()) * (length * size_of::<T>() as u32));
+    }
+}
+
+impl<T: Element> Staged<T> {
+    /// The same [part](SharedTile::part) of each stage's tile.
+    #[track_caller]
+    pub fn part(&self, origin: impl Coordinates<2>, shape: [u32; 2]) -> Self {
+        let first = self.first.part(origin, shape);
+        trace::check(self.lines.is_none() || shape == self.first.shape(), || "an elastic tile has no parts".into());
+        Self { first, ..*self }
+    }
+
+    /// Asks for this block's share of a window that it will [multicast](Filling::multicast) to be brought into the L2
+    /// cache. It is no access to global memory, so it may come before a wait for the kernel before. Patches are left out.
+    #[track_caller]
+    pub fn prefetch<A: Access>(&self, from: &Window<T, A>, peers: Peers) {
+        let _line = trace::line();
+        let is_box = from.view.global_outline().is_some_and(|(_, outline)| outline.patches.is_none());
+        if let Some(TmaBoxes { map, boxes }) = is_box.then(|| share(from, &self.first, self.lines, peers)).flatten() {
+            boxes.into_iter().for_each(|(coordinates, _)| trace::push(Op::TmaPrefetch { map, coordinates }));
+        }
+    }
+}
+
+/// The boxes that this block fetches of a window that its peers need too, or of its `first_lines`.
+fn share<T: Element, A: Access>(
+    from: &Window<T, A>,
+    tile: &SharedTile<T>,
+    first_lines: Option<Val<u32>>,
+    peers: Peers,
+) -> Option<TmaBoxes> {
+    let ([lines, length], count) = (tile.order.arrange(tile.shape()), peers.count);
+    let divides = trace::check(lines.is_multiple_of(count), || format!("{count} blocks cannot share {lines} lines"));
+    (divides && from.fits(tile.shape())).then_some(())?;
+    let own_lines = first_lines.map(|lines| {
+        let own = (lines / (8 * count)).max(1) * 8;
+        report::ensure(lines.eq(own * count), "{} lines are not some eights for each of {} blocks", &[&lines, &count]);
+        own
+    });
+    let origin = tile.order.arrange([peers.index * own_lines.unwrap_or((lines / count).into()), 0.into()]);
+    let shape = tile.order.arrange([lines / count, length]);
+    let boxes = TmaBoxes::new(&from.part(origin, shape), &tile.part(origin, shape), own_lines, false);
+    boxes.inspect_err(|reason| trace::fail(format!("a specialised pipeline copies by TMA, but {reason}"))).ok()
+}
