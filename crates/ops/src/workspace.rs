@@ -39,26 +39,26 @@ impl<T: Element> Workspace<T> {
         all.push(workspace);
         outcome
     }
-}
 
-impl Workspace {
-    /// Lends `len` bytes or more: the caller's, if any are `given`.
+    /// Lends `len` elements: of the caller's, if any are `given`.
     pub(crate) fn lend_unless(
         &self,
-        given: Option<TensorViewMut<u8>>,
+        given: Option<TensorViewMut<T>>,
         operation: &'static str,
         stream: &Stream,
         len: usize,
-        work: impl FnOnce(TensorViewMut<u8>) -> Result<()>,
+        work: impl FnOnce(TensorViewMut<T>) -> Result<()>,
     ) -> Result<()> {
-        let Some(given) = given else { return self.lend(stream, len, work) };
-        let [has] = given.shape();
-        ensure!(has >= len, operation, "the workspace has {has} bytes, and this run needs {len}");
+        let Some(given) = given else { return self.lend(stream, len, |all| work(all.slice(0, ..len)?)) };
+        let ([has], unit) = (given.shape(), if size_of::<T>() == 1 { "bytes" } else { "elements" });
+        ensure!(has >= len, operation, "the workspace has {has} {unit}, and this run needs {len}");
         let is_fit = given.view().is_dense() && given.view().address().is_multiple_of(16);
         ensure!(is_fit, operation, "the workspace must be dense, and start on 16 bytes");
-        work(given)
+        work(given.slice(0, ..len)?)
     }
+}
 
+impl Workspace {
     /// Lends a dense tensor of one shape for each of these types.
     pub(crate) fn tensors(
         &self,

@@ -9,7 +9,7 @@ use super::batch::{Form, check_shape, is_aligned};
 use super::compiled::Compiled;
 use super::heuristic::{Model, Pass};
 use super::kernels::{LINE, attention_key_gradients, attention_query_gradients, attention_round, attention_statistics};
-use super::plan::{lend, volume};
+use super::plan::volume;
 use super::tuned::{self, suffix};
 use super::{Attention, BackwardConfig, Batch, Sizes};
 use crate::tuning::{Outcome, Ranked, Tuned, rank};
@@ -234,7 +234,7 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
 
         let (shapes, adds) = (Self::shapes(&batch, sequences, config, form), config.queries.is_none());
         let [border, len] = [volume(&shapes[0]), volume(&shapes[0]).saturating_add(volume(&shapes[1]))];
-        lend(&self.workspace, workspace, stream, len, |workspace| {
+        self.workspace.lend_unless(workspace, "attention", stream, len, |workspace| {
             let [statistics, sums] = workspace.split_at(0, border)?;
             let (mut statistics, mut sums) =
                 (statistics.reshape(shapes[0])?, sums.reshape(shapes[1])?.permute([0, 2, 1, 3])?);

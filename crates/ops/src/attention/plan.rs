@@ -4,7 +4,7 @@ use std::fmt;
 
 use rayon::prelude::*;
 use warploom_runtime::lang::{Float, Half, In, Out, Parameter, Val};
-use warploom_runtime::{Argument, Arguments, Device, Kernel, Result, Stream, Tensor, TensorViewMut, ensure};
+use warploom_runtime::{Argument, Arguments, Device, Kernel, Result, Stream, Tensor, TensorViewMut};
 
 use super::batch::{DeviceBatch, Form, Optional, check_shape, is_aligned};
 use super::compiled::Compiled;
@@ -72,22 +72,6 @@ impl<'a, T> From<TensorViewMut<'a, T, 4>> for Output<'a, T> {
     }
 }
 
-/// Runs `work` in the first `len` elements of the caller's workspace, or else of a plan's own.
-pub(super) fn lend(
-    own: &Workspace<f32>,
-    given: Option<TensorViewMut<f32>>,
-    stream: &Stream,
-    len: usize,
-    work: impl FnOnce(TensorViewMut<f32>) -> Result<()>,
-) -> Result<()> {
-    let Some(given) = given else { return own.lend(stream, len, |all| work(all.slice(0, ..len)?)) };
-    let [has] = given.shape();
-    ensure!(has >= len, "attention", "the workspace has {has} elements, and this batch needs {len}");
-    let is_fit = given.view().is_dense() && given.view().address().is_multiple_of(16);
-    ensure!(is_fit, "attention", "the workspace must be dense, and aligned to 16 bytes");
-    work(given.slice(0, ..len)?)
-}
-
 /// The elements of a shape, or more than any memory holds.
 pub(super) fn volume(shape: &[usize]) -> usize {
     shape.iter().fold(1, |volume, &extent| volume.saturating_mul(extent))
@@ -144,7 +128,11 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
 
     fn partial_len<C: Float>(&self, batch: &Batch<T, C>, splits: u32) -> usize {
         let [rows, tokens, heads, _] = batch.q.shape();
-        if splits > 1 { volume(&[splits as usize, rows, tokens, heads, self.attention.layer.sizes[1] + 2]) } else { 0 }
+        if splits > 1 {
+            volume(&[splits as usize, rows, tokens, heads, self.attention.layer.partial_width()])
+        } else {
+            0
+        }
     }
 
     /// Compiles every kernel that a batch like this one can need, whatever its counts of sequences and tokens, and
@@ -171,7 +159,7 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
                     tuned.filter_map(|(_, entry)| entry.compiled(|config| self.kernels::<C>(config, form))),
                 );
                 let rows = model.most_split_rows() * if tuned.is_empty() { 1 } else { TUNED_WORKSPACE };
-                (own.chain(tuned).collect(), rows * (model.layer.sizes[1] + 2))
+                (own.chain(tuned).collect(), rows * model.layer.partial_width())
             }
         };
         self.compile::<C>(&configs, form)?;
@@ -271,7 +259,7 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
         }
         let ([rows, tokens, heads, size], count) = (out.shape(), splits as usize);
         let (part, merge) = self.split::<C>(config, form)?;
-        lend(&self.workspace, workspace, stream, self.partial_len(&batch, splits), |workspace| {
+        self.workspace.lend_unless(workspace, "attention", stream, self.partial_len(&batch, splits), |workspace| {
             let [parts, divisors] = workspace.split_at(0, count * rows * tokens * heads * size)?;
             let [shifts, totals] = divisors.split_at(0, count * rows * tokens * heads)?;
             let (mut parts, by_row) =

@@ -80,6 +80,11 @@ pub(super) struct Layer {
 }
 
 impl Layer {
+    /// What a part of the keys leaves for each query: its sum of values, its shift, and its sum of weights.
+    pub(super) fn partial_width(&self) -> usize {
+        self.sizes[1] + 2
+    }
+
     /// The query heads that share a head of keys.
     pub(super) fn group(&self) -> u32 {
         (self.heads / self.kv_heads) as u32

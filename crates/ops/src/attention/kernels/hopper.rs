@@ -96,7 +96,7 @@ pub(in crate::attention) fn attention_hopper<T: Half, C: Float, I>(
         unsafe { overlap_launch() };
         let [down, _] = feed.corner();
         let (products, sums) = (feed.accumulator(tile_keys), feed.accumulator(columns));
-        let softmax = Softmax::new(products.distribution(), layer.late_scale().filter(|_| !form.has_scales));
+        let softmax = Softmax::new(products.distribution(), layer.late_scale(form.has_scales));
         let weights = PackedVar::<T>::new(&products.get().cast());
         // Whose values are being summed, if anyone's are: the queries, their head and their first row.
         let (owner, is_summing) = (Vars::new((Span::default(), [0u32, 0])), Var::new(false));

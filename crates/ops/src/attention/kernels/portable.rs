@@ -173,7 +173,7 @@ fn attend<T: Half, C: Float, I, O: Float>(
                 ..Scoring::new(attention, inputs, batch.seed, item.sequence)
             };
             let (products, sums) = (feed.accumulator(keys), feed.accumulator(columns));
-            let softmax = Softmax::new(products.distribution(), layer.late_scale().filter(|_| !form.has_scales));
+            let softmax = Softmax::new(products.distribution(), layer.late_scale(form.has_scales));
 
             // The queries stay in registers if those have room.
             let q = q_tiles.part(held, down, rows);

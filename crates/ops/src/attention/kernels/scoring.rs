@@ -180,8 +180,8 @@ impl<'a> Place<'a> {
 impl Layer {
     /// A positive scale keeps the order of the products, so with no closures, and no scale of a cache, it can wait for the
     /// exponent's own multiplication.
-    pub(super) fn late_scale(&self) -> Option<f32> {
-        (self.closures == 0 && self.scale >= f32::MIN_POSITIVE).then_some(self.scale)
+    pub(super) fn late_scale(&self, has_cache_scale: bool) -> Option<f32> {
+        (self.closures == 0 && !has_cache_scale && self.scale >= f32::MIN_POSITIVE).then_some(self.scale)
     }
 
     /// How many of the 2¹⁶ values of a draw drop a probability.
@@ -224,7 +224,7 @@ impl<'a, T, I> Scoring<'a, T, I> {
 
     fn unmasked(&self, products: &Tile<f32>, place: &Place) -> Scores {
         let (Attention { changes, filters, layer, .. }, distribution) = (self.attention, products.distribution());
-        if let Some(scale) = self.scale.constant().and(layer.late_scale()) {
+        if let Some(scale) = layer.late_scale(self.scale.constant().is_none()) {
             return Scores { values: products.clone(), scale, slopes: Tile::filled(distribution, 1.0) };
         }
         let Sequence { index: sequence, queries, keys } = self.sight.sequence;
