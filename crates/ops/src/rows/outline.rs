@@ -109,6 +109,12 @@ impl Outline {
     pub(super) fn default(&self) -> RowConfig {
         let Self { vectors, usual, most, threads: [least, most_threads], max_cluster, .. } = *self;
         let (mut threads, mut cluster) = (vectors.div_ceil(usual).next_power_of_two().max(least).min(most_threads), 1);
+        // A norm of one input has few blocks at work. Threads that are not full would keep too little in flight, so each
+        // takes twice as much, or else a further block runs.
+        let is_light = self.mode == Mode::Passes(Pressure::Retrying) && threads > WARP as usize && 2 * usual <= most;
+        let is_sparse = is_light && 4 * vectors <= 3 * threads * usual;
+        let is_doubled = is_sparse && threads > 2 * WARP as usize && 8 * vectors <= 5 * threads * usual;
+        threads >>= usize::from(is_doubled);
         if matches!(self.mode, Mode::Passes(_)) && !self.geometry.across_rows && vectors > threads * most {
             let blocks = vectors.div_ceil(threads * most).next_power_of_two();
             cluster = blocks.min(max_cluster);
@@ -126,14 +132,14 @@ impl Outline {
         let is_small = self.mode == Mode::Passes(Pressure::Low) && cluster > 2 && small <= max_cluster;
         cluster = if is_small { small } else { cluster };
         let Geometry { axes, ref classes, peels, across_rows, .. } = self.geometry;
-        let is_short = cluster == 1 && vectors <= threads * usual;
+        let is_short = is_doubled || cluster == 1 && vectors <= threads * usual;
         let is_plain = is_short && axes == [1, 1] && classes.iter().flatten().count() <= 4 && !peels && !across_rows;
         let blocks = match self.mode {
             _ if threads > BLOCK => 1,
             _ if is_small => 4,
             Mode::Passes(Pressure::Low) if cluster > 1 => 3,
-            // Left to itself, the assembler would give up a block for those few registers.
-            Mode::Passes(Pressure::Retrying) if is_plain => 3,
+            // Left to itself, the assembler would give up a block or two for those few registers.
+            Mode::Passes(Pressure::Retrying) if is_plain => 3 + u32::from(is_sparse && !is_doubled),
             Mode::Passes(Pressure::Usual | Pressure::Retrying)
                 if cluster > 1 && vectors > threads * cluster * most && !peels =>
             {
