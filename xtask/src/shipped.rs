@@ -53,7 +53,7 @@ fn of_plan<T: Factor, I: Input<O>, O: Element, F: Format<T>>(
 }
 
 fn gemms(device: &Device) -> Result<Named> {
-    let (all, ends) = (&[1, 24, 64, 128, 256, 512, 1024, 16_384], &[1, 16_384]);
+    let (all, ends) = (&[1, 24, 72, 256, 400, 600, 1024, 16_384], &[1, 16_384]);
     let (aligned, ragged, odd) =
         (Gemm::<bf16>::linear(4096, 4096), Gemm::<f16>::new(4104, 1000), Gemm::<bf16>::linear(4099, 4101));
     let totals = |acc: Tile<f32>, sums: RowSums, greatest: ColumnMaxima, before: Output<bf16>| {
@@ -100,8 +100,13 @@ fn gemms(device: &Device) -> Result<Named> {
         of_plan("f32", Gemm::<f32>::linear(4096, 4096), ends, device)?,
         of_plan("TF32", Gemm::<f32>::linear(4096, 4096).tf32(), ends, device)?,
         of_plan("f64", Gemm::<f64>::linear(4096, 4096), ends, device)?,
-        of_plan("i8", Gemm::<i8>::linear(4096, 4096), ends, device)?,
-        of_plan("e4m3", Gemm::<e4m3>::linear(4096, 4096).epilogue(epilogue::scaled::<f32, bf16>()), ends, device)?,
+        of_plan("i8", Gemm::<i8>::linear(4096, 4096), &[1, 600, 16_384], device)?,
+        of_plan(
+            "e4m3",
+            Gemm::<e4m3>::linear(4096, 4096).epilogue(epilogue::scaled::<f32, bf16>()),
+            &[1, 600, 16_384],
+            device,
+        )?,
         of_plan("block scales", Gemm::<e4m3>::linear_block_scaled(4096, 4096), ends, device)?,
         of_plan("int4", Gemm::<bf16>::linear_int4(28_672, 4096, 128), ends, device)?,
         of_plan("int8", Gemm::<f16>::linear_int8(4096, 4096, 4096), ends, device)?,

@@ -4,7 +4,6 @@ use warploom_runtime::lang::{Consumers, Element, Factor, Feature, Slide, Target}
 use warploom_runtime::{Device, Result, ensure};
 
 use super::implicit::Implicit;
-use super::product::swapped;
 use super::shape::Problem;
 use super::{Config, Direct, Form, NAME, Pass};
 use crate::gemm::compose::{Arithmetic, Model, Size};
@@ -45,7 +44,6 @@ pub(super) struct Chooser {
     /// For the portable tier, if TMA cannot take the patches.
     model: Model,
     /// That of the transposed product.
-    swapped: Model,
     suits_tma: bool,
 }
 
@@ -60,8 +58,7 @@ impl Chooser {
         let falls_back = !suits_tma && device.target().has(Feature::Wgmma);
         let device = &if falls_back { device.with_target(Target::SM_80)? } else { device.clone() };
         let model = Model::new(device, Arithmetic::of::<T>(problem.orders()), fusion)?;
-        let swapped = Model::new(device, Arithmetic::of::<T>(swapped(problem.orders())), fusion)?;
-        Ok(Self { problem, size, sm_count: device.sm_count(), l2_bytes: device.l2_bytes(), model, swapped, suits_tma })
+        Ok(Self { problem, size, sm_count: device.sm_count(), l2_bytes: device.l2_bytes(), model, suits_tma })
     }
 
     /// Refuses a configuration that does not suit. Tracing finds the rest.
@@ -112,7 +109,7 @@ impl Chooser {
     }
 
     fn model(&self, form: Form) -> Model {
-        if form == Form::Swapped { self.swapped } else { self.model }
+        if form == Form::Swapped { self.model.swapped() } else { self.model }
     }
 
     fn allows(&self, form: Form) -> bool {
@@ -223,7 +220,7 @@ impl Chooser {
         let fresh: f64 = overlapping.iter().map(|it| f64::from(it.stride.min(it.size)) / f64::from(it.size)).product();
         let timed = |([rows, columns], depth, warps): ([u32; 2], u32, u32)| {
             let (tile, tier) = ([rows * warps, columns, depth], Tier::Portable { warps: [warps, 1] });
-            let config = gemm::Config { tile, stages: 2, band: 1, tier, splits: 1, reads: Reads::Vectors };
+            let config = gemm::Config::new(tile, 2, 1, tier);
             let Size { batches, mnk: [m, n, k], unaligned_bytes, .. } = self.gemm_size(&config, Form::Unstaged, batch);
             let tiles = batches * m.div_ceil(tile[0] as usize) * n.div_ceil(columns as usize);
             let [rows, columns, depth, warps] = [rows, columns, depth, warps].map(f64::from);

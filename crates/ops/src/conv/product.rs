@@ -1,40 +1,14 @@
 //! The kernels that are the GEMM's, with a convolution's views.
 
-use warploom_runtime::lang::{Element, Factor, In, Order, Out, Val, Window, kernel, set_blocks_per_sm};
+use warploom_runtime::lang::{Element, Factor, In, Out, kernel, set_blocks_per_sm};
 
 use super::Form;
 use super::implicit::Implicit;
 use super::output::Output;
 use super::shape::Problem;
-use crate::gemm::compose::{Destination, Direct, Loader, Product, Tiles, Work};
+use crate::gemm::compose::{Destination, Direct, Loader, Product, Swapped, Tiles, Work};
 use crate::gemm::epilogue::Fusion;
 use crate::gemm::{Config, Input, Region};
-
-/// The factors of a product's transpose.
-struct Swapped<'a, T>(&'a dyn Loader<T>);
-
-/// How those lie in memory.
-pub(super) fn swapped([a, b]: [Order; 2]) -> [Order; 2] {
-    [b, a].map(|order| if order == Order::RowMajor { Order::ColumnMajor } else { Order::RowMajor })
-}
-
-impl<T: Element> Loader<T> for Swapped<'_, T> {
-    fn orders(&self) -> [Order; 2] {
-        swapped(self.0.orders())
-    }
-
-    fn steps(&self, batch: Val<u32>, depth: u32) -> Val<u32> {
-        self.0.steps(batch, depth)
-    }
-
-    fn a(&self, batch: Val<u32>, row: Val<u32>, step: Val<u32>, [rows, depth]: [u32; 2]) -> Window<T> {
-        self.0.b(batch, row, step, [depth, rows]).t()
-    }
-
-    fn b(&self, batch: Val<u32>, column: Val<u32>, step: Val<u32>, [depth, columns]: [u32; 2]) -> Window<T> {
-        self.0.a(batch, column, step, [columns, depth]).t()
-    }
-}
 
 /// Any pass over any number of axes.
 #[kernel]

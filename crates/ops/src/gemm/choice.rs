@@ -59,7 +59,7 @@ pub(super) struct Choices {
     /// K does so as far as a run allows.
     menus: [[OnceLock<Vec<Config>>; 2]; 2],
     /// The last choice for each bucket of rows.
-    recent: Mutex<BTreeMap<usize, Option<(Situation, Config)>>>,
+    recent: Mutex<BTreeMap<usize, (Situation, Config)>>,
 }
 
 impl Choices {
@@ -97,6 +97,7 @@ impl Choices {
             (self.model.with_aligned(aligned).with_depth(self.problem.k), self.problem);
         let in_place = BTreeSet::from_iter(situations.iter().filter_map(|situation| situation.in_place));
         let mut whole = model.candidates(n);
+        whole.retain(|config| !config.is_elastic || situations.iter().all(|it| it.rows <= FEW_ROWS));
         whole.extend(in_place.iter().flat_map(|&reads| model.unaligned(n, reads)));
         if !may_split {
             return whole;
@@ -205,13 +206,14 @@ impl Choices {
     ) -> Result<Config> {
         let situation = Situation { rows: bucket(situation.rows), ..situation };
         let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
-        let slot = recent.entry(situation.rows).or_default();
-        if let Some((_, config)) = slot.filter(|(known, _)| *known == situation) {
+        if let Some(&(_, config)) = recent.get(&situation.rows).filter(|(known, _)| *known == situation) {
             return Ok(config);
         }
         let tuned = || self.usable(self.tuned.get(|| Self::suffix(situation))?, compile);
         let given = self.problem.config.or_else(tuned).map(|config| self.clamped(config));
-        Ok(slot.insert((situation, given.map_or_else(|| self.default(situation, dense), Ok)?)).1)
+        let config = given.map_or_else(|| self.default(situation, dense), Ok)?;
+        recent.insert(situation.rows, (situation, config));
+        Ok(config)
     }
 
     /// The same with no more splits than K has steps.

@@ -9,11 +9,15 @@ use warploom_runtime::{Error, Result, ensure};
 /// The elements of A and B that a thread of dot products loads at once.
 const MOST_HELD: u32 = 160;
 
+const ELASTIC_STAGES: u32 = 12;
+
+const ELASTIC: &str = ",elastic";
+
 /// How a GEMM's kernel is cut. Any one is right, or is refused with the reason.
 ///
 /// It prints as, and parses from, `128x256x64,stages=4,band=8` and then `,warpgroups=2,teams=1,cluster=2x1` for Hopper,
 /// `,warps=1x4,cluster=1x1` for its warps, `,warps=2x2` for the portable tier, or `,dots=8`. `,splits=4` may follow,
-/// and then `,words` or `,elements`.
+/// and then `,elastic`, `,words` or `,elements`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
     /// The M, N and K of a block's tile.
@@ -28,6 +32,9 @@ pub struct Config {
     pub splits: u32,
     /// How a kernel without TMA reads its operands.
     pub reads: Reads,
+    /// Whether warpgroups compute the output's transpose, with tiles whose width follows M. The tile's rows, and those of the
+    /// cluster, then lie along N, and its columns are the most that it can have of M.
+    pub is_elastic: bool,
 }
 
 /// The pieces in which a kernel reads its operands. Those that are not aligned to them are copied first.
@@ -91,6 +98,11 @@ pub enum Tier {
 }
 
 impl Config {
+    /// One that reads vectors, and neither splits K nor is elastic.
+    pub const fn new(tile: [u32; 3], stages: u32, band: u32, tier: Tier) -> Self {
+        Self { tile, stages, band, tier, splits: 1, reads: Reads::Vectors, is_elastic: false }
+    }
+
     /// The accumulators down and across a tile.
     pub(super) fn grid(&self) -> [u32; 2] {
         match self.tier {
@@ -138,6 +150,17 @@ impl Config {
         self.specialized().map_or([1; 2], |(_, cluster)| cluster)
     }
 
+    /// What the width of an elastic tile is a multiple of, for factors of so many bytes. It has sixteen widths at most.
+    pub(super) fn stretch(&self, bytes: u32) -> Option<u32> {
+        let (shared, is_coarse) = (8 * self.cluster()[0], bytes == 1 || self.tile[1] > 128);
+        self.is_elastic.then_some(if is_coarse && !shared.is_multiple_of(16) { 2 * shared } else { shared })
+    }
+
+    /// The stages of its pipeline at most. The room of an elastic one's holds more where its tiles are narrower.
+    pub(super) fn most_stages(&self) -> u32 {
+        if self.is_elastic { self.stages.max(ELASTIC_STAGES) } else { self.stages }
+    }
+
     /// The teams that take turns at a block's tiles.
     pub(crate) fn teams(&self) -> u32 {
         self.specialized().map_or(1, |(consumers, _)| consumers.teams)
@@ -168,6 +191,10 @@ impl Config {
 
     /// Refuses what is a kernel for no problem.
     pub(super) fn checked(self, target: Target) -> Result<Self> {
+        let is_sane = (1..=4096).contains(&self.band) && self.splits > 0;
+        ensure!(is_sane, "gemm", "{self}: a band is 1 to 4096, and splits are 1 or more");
+        let is_wgmma = matches!(self.tier, Tier::Hopper { .. });
+        ensure!(is_wgmma || !self.is_elastic, "gemm", "{self}: only the tiles of warpgroups are elastic");
         if let Tier::Dots { warps } = self.tier {
             return self.checked_dots(warps);
         }
@@ -176,14 +203,8 @@ impl Config {
         ensure!(is_portable || target.has(Feature::Wgmma), "gemm", "{self} needs sm_90a, and the target is {target}");
         let is_sane = self.tile.iter().all(|side| (4..=512).contains(side))
             && [down, across, teams, cluster[0], cluster[1]].iter().all(|count| (1..=16).contains(count))
-            && (2..=32).contains(&self.stages)
-            && (1..=4096).contains(&self.band)
-            && self.splits > 0;
-        ensure!(
-            is_sane,
-            "gemm",
-            "{self}: a tile's sides are 4 to 512, stages 2 to 32, a band 1 to 4096, splits 1 or more, and other counts 1 to 16"
-        );
+            && (2..=32).contains(&self.stages);
+        ensure!(is_sane, "gemm", "{self}: a tile's sides are 4 to 512, stages 2 to 32, and other counts 1 to 16");
         let units = [down * 16 * self.warps_per_accumulator(), across * 8];
         let divides = self.tile.iter().zip(units).all(|(side, unit)| side.is_multiple_of(unit));
         ensure!(divides, "gemm", "{self}: its tile must be a multiple of {units:?}");
@@ -199,16 +220,9 @@ impl Config {
     }
 
     fn checked_dots(self, warps: u32) -> Result<Self> {
-        let Self { tile: [rows, columns, depth], stages, band, splits, .. } = self;
-        let is_sane = [rows, columns, warps].iter().all(|&count| count.is_power_of_two() && count <= 16)
-            && stages == 1
-            && (1..=4096).contains(&band)
-            && splits > 0;
-        ensure!(
-            is_sane,
-            "gemm",
-            "{self}: rows, columns and warps are 1, 2, 4, 8 or 16, stages 1, a band 1 to 4096, and splits 1 or more"
-        );
+        let Self { tile: [rows, columns, depth], stages, .. } = self;
+        let is_sane = [rows, columns, warps].iter().all(|&count| count.is_power_of_two() && count <= 16) && stages == 1;
+        ensure!(is_sane, "gemm", "{self}: rows, columns and warps are 1, 2, 4, 8 or 16, and stages 1");
         let (threads, each) = (warps * WARP, depth / (warps * WARP));
         ensure!(each > 0 && depth.is_multiple_of(threads), "gemm", "{self}: its depth must be a multiple of {threads}");
         ensure!(
@@ -222,7 +236,7 @@ impl Config {
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { tile: [m, n, k], stages, band, tier, splits, reads } = *self;
+        let Self { tile: [m, n, k], stages, band, tier, splits, reads, is_elastic } = *self;
         write!(f, "{m}x{n}x{k},stages={stages},band={band}")?;
         match tier {
             Tier::Hopper { consumers: Consumers { warpgroups, teams }, .. } => {
@@ -239,7 +253,7 @@ impl fmt::Display for Config {
         if splits != 1 {
             write!(f, ",splits={splits}")?;
         }
-        f.write_str(reads.suffix())
+        write!(f, "{}{}", if is_elastic { ELASTIC } else { "" }, reads.suffix())
     }
 }
 
@@ -266,7 +280,7 @@ impl FromStr for Config {
             };
             let reads =
                 [Reads::Elements, Reads::Words, Reads::Vectors].into_iter().find(|it| text.ends_with(it.suffix()))?;
-            Some(Self { tile: [m, n, k], stages, band, tier, splits, reads })
+            Some(Self { tile: [m, n, k], stages, band, tier, splits, reads, is_elastic: text.contains(ELASTIC) })
         });
         let forms = "`128x256x64,stages=4,band=8,warpgroups=2,teams=1,cluster=2x1`, `128x128x64,stages=3,band=8,warps=2x2` \
              or `1x4x2048,stages=1,band=1,dots=8`";

@@ -139,14 +139,8 @@ impl<S: Element, I: Input<O>, O: Element> Fusion<S, I, O> {
             &names,
             |(sums, inputs, out, subtotals): (In<S, 2>, I::Parameter, Out<O, 2>, Subtotals)| {
                 set_grid([1]);
-                let (zero, origin) = (0.into(), [0.into(); 2]);
-                let piece = Piece::new(
-                    out,
-                    Work { batch: zero, part: zero, origin, end: None },
-                    origin,
-                    &fragment,
-                    Some(subtotals),
-                );
+                let origin = [0.into(); 2];
+                let piece = Piece::new(out, Work::at(0.into(), origin), origin, &fragment, Some(subtotals));
                 let sums =
                     Vec::from_iter((0..self.gates).map(|gate| sums.window([0, 8 * gate], [16, 8]).load(&fragment)));
                 piece.window(piece.out()).store(&self.apply(&sums, I::fetch(&inputs, &piece)).broadcast(&fragment));

@@ -1,8 +1,11 @@
 //! The GEMM's kernels: the parts that [`compose`](super::compose) has, put together for batches of strided matrices.
 
+use std::any::Any;
+
 use warploom_runtime::lang::{Element, Factor, In, Order, Out, Val, Window, kernel};
 
-use super::compose::{Destination, Finish, Loader, PARTS_AT_ONCE, Product, Tiles, Work};
+use super::compose::{Arithmetic, Destination, Direct, Loader, PARTS_AT_ONCE, Product, Swapped, Tiles, Work};
+use super::format::ALONG_K;
 use super::input::of_batch;
 use super::totals::Subtotals;
 use super::{Config, Format, Fusion, Gemm, Input, Reads};
@@ -51,25 +54,39 @@ fn declare<T: Element>(operand: In<T, 3>, batches: Val<u32>, order: Order, reads
     })
 }
 
-/// Traces the product.
+/// Traces the product, for an output of so many batches, rows and columns. `tiles` is given those of one part and no groups.
 ///
 /// # Safety
 /// As for [`Product::run`].
-unsafe fn multiply<T: Factor, F: Format<T>>(
+unsafe fn multiply<T: Factor, F: Format<T>, I: Input<O>, O: Element>(
     (a, b, scales, k): Operands<T, F>,
-    (format, orders): (&F, [Order; 2]),
+    (format, arithmetic): (&F, Arithmetic),
     config: Config,
-    (batches, tiles): (Val<u32>, Tiles),
-    destination: &dyn Finish<T::Sum>,
+    ([batches, rows, columns], tiles): ([Val<u32>; 3], &dyn Fn(Tiles) -> Tiles),
+    destination: Destination<T::Sum, I, O>,
 ) {
+    let Arithmetic { orders, block, .. } = arithmetic;
     let loader = Batches {
         a: declare(a, batches, orders[0], config.reads),
         b: declare(b, batches, orders[1], config.reads),
         orders,
     };
-    let product = Product { loader: &loader, main_loop: &format.main_loop(scales, batches, k), tiles, destination };
-    // SAFETY: the caller's promise.
-    unsafe { product.run(config) };
+    let (piece, destination) = (destination.piece(config), &destination.transposed(config.is_elastic));
+    // A tile that starts within a cache line of each row would be slow, and one within a block of scales wrong.
+    let is_free = [0, 1].map(|dim| orders[dim] == ALONG_K[dim] && (dim == 0 || block.is_none()));
+    let plain = (&loader as &dyn Any).downcast_ref::<Batches<T, T>>();
+    if let Some(loader) = plain.filter(|_| config.is_elastic) {
+        let tiles = tiles(Tiles::new(batches, [columns, rows]).starting_at([is_free[1].then_some(piece[0]), None]));
+        // SAFETY: the caller's promise.
+        unsafe { Product { loader: &Swapped(loader), main_loop: &Direct::default(), tiles, destination }.run(config) };
+    } else {
+        let tiles = tiles(
+            Tiles::new(batches, [rows, columns]).starting_at([0, 1].map(|dim| is_free[dim].then_some(piece[dim]))),
+        );
+        let main_loop = &format.main_loop(scales, batches, k);
+        // SAFETY: the caller's promise.
+        unsafe { Product { loader: &loader, main_loop, tiles, destination }.run(config) };
+    }
 }
 
 /// Gives `finish` the destination of these results, and their batches, rows and columns.
@@ -77,12 +94,12 @@ fn with_destination<S: Element, I: Input<O>, O: Element>(
     (inputs, out, subtotals): Results<I, O>,
     fusion: &Fusion<S, I, O>,
     aligned: bool,
-    finish: impl FnOnce(&Destination<S, I, O>, [Val<u32>; 3]),
+    finish: impl FnOnce(Destination<S, I, O>, [Val<u32>; 3]),
 ) {
     let out = if aligned { out.with_aligned_rows(16) } else { out };
     let inputs = I::declare(inputs, out.shape(), aligned);
     let outlet = |work: Work| (of_batch(&out, work.batch), inputs.clone());
-    finish(&Destination::new(fusion, &outlet, aligned).with_subtotals(subtotals), out.shape());
+    finish(Destination::new(fusion, &outlet, aligned).with_subtotals(subtotals), out.shape());
 }
 
 /// The whole of a GEMM. `groups` is the table of a grouped one.
@@ -95,16 +112,16 @@ pub(super) fn gemm<T: Factor, I: Input<O>, O: Element, F: Format<T>>(
     #[constant] config: Config,
     #[constant] aligned: bool,
 ) {
-    let orders = plan.arithmetic().orders;
+    let arithmetic = plan.arithmetic();
     with_destination(results, &plan.fusion, aligned, |destination, [batches, rows, columns]| {
         // The mask changes nothing, but shows that the second half of a gated B starts on a vector.
-        let is_masked = plan.fusion.gates() > 1 && orders[1] == Order::RowMajor;
+        let is_masked = plan.fusion.gates() > 1 && arithmetic.orders[1] == Order::RowMajor;
         let vector = if is_masked { 16 / size_of::<F::B>() as u32 } else { 1 };
-        let tiles = Tiles::new(batches, [rows, columns & !(vector - 1)]);
+        let shape = [batches, rows, columns & !(vector - 1)];
         let table = plan.problem.is_grouped.then(|| groups.with_extent(1, 4).with_aligned_rows(16));
-        let tiles = table.into_iter().fold(tiles, Tiles::grouped);
+        let tiles = |tiles| table.clone().into_iter().fold(tiles, Tiles::grouped);
         // SAFETY: no thread has touched global memory yet.
-        unsafe { multiply(operands, (&plan.format, orders), config, (batches, tiles), destination) };
+        unsafe { multiply(operands, (&plan.format, arithmetic), config, (shape, &tiles), destination) };
     });
 }
 
@@ -114,17 +131,16 @@ pub(super) fn gemm_parts<T: Factor, F: Format<T>>(
     operands: Operands<T, F>,
     sums: Out<T::Sum, 4>,
     #[constant] format: &F,
-    #[constant] orders: [Order; 2],
+    #[constant] arithmetic: Arithmetic,
     #[constant] config: Config,
 ) {
     let sums = sums.with_aligned_rows(16);
     let [batches, parts, rows, columns] = sums.shape();
     let outlet = |work: Work| (sums.transform(|layout| layout.freeze(0, work.batch).freeze(0, work.part)), ());
-    let (tiles, fusion) = (Tiles::new(batches, [rows, columns]).split(parts), Fusion::<T::Sum, (), T::Sum>::plain());
+    let (tiles, fusion) = (|tiles: Tiles| tiles.split(parts), Fusion::<T::Sum, (), T::Sum>::plain());
+    let destination = Destination::new(&fusion, &outlet, true);
     // SAFETY: no thread has touched global memory yet.
-    unsafe {
-        multiply(operands, (format, orders), config, (batches, tiles), &Destination::new(&fusion, &outlet, true))
-    };
+    unsafe { multiply(operands, (format, arithmetic), config, ([batches, rows, columns], &tiles), destination) };
 }
 
 /// What follows [`gemm_parts`].

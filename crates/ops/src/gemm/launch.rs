@@ -9,7 +9,7 @@ use super::choice::Situation;
 use super::compose::Destination;
 use super::grouped::{gemm_groups, table_shape};
 use super::kernels::{Operands, Results, gemm, gemm_parts, gemm_sum_parts};
-use super::matrices::{Scratch, Strided};
+use super::matrices::{Scratch, Strided, widened};
 use super::pack::{Packing, copy_shape, gemm_pack};
 use super::problem::{MAX_SIZE, Problem};
 use super::totals::{Subtotals, gemm_totals};
@@ -48,19 +48,17 @@ pub(super) struct Lines<'a, A, B> {
     a: Matrices<'a, A>,
     b: Matrices<'a, B>,
     copies: [Option<[usize; 3]>; 2],
+    /// The widest reads that spare them their copies, if they need any.
+    in_place: Option<Reads>,
     pub(super) batches: usize,
     pub(super) rows: usize,
 }
 
-impl<A: Element, B: Element> Lines<'_, A, B> {
-    /// The widest reads that spare them their copies, if they need any.
-    fn in_place(&self) -> Option<Reads> {
-        let (Self { a, b, copies, .. }, is_contiguous) =
-            (self, |columns: usize, stride: usize| columns <= 1 || stride == 1);
-        let may =
-            *copies != [None; 2] && is_contiguous(a.shape[2], a.strides[2]) && is_contiguous(b.shape[2], b.strides[2]);
-        may.then(|| if a.has_aligned_rows(4) && b.has_aligned_rows(4) { Reads::Words } else { Reads::Elements })
-    }
+/// The widest reads that need no copy of either operand, if their rows are contiguous.
+fn reads_in_place<A: Element, B: Element>(a: Matrices<A>, b: Matrices<B>) -> Option<Reads> {
+    let is_contiguous = |columns: usize, stride: usize| columns <= 1 || stride == 1;
+    (is_contiguous(a.shape[2], a.strides[2]) && is_contiguous(b.shape[2], b.strides[2]))
+        .then(|| if a.has_aligned_rows(4) && b.has_aligned_rows(4) { Reads::Words } else { Reads::Elements })
 }
 
 /// The arguments of a run, checked.
@@ -136,7 +134,9 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
         ensure!(batches <= MAX_SIZE, "gemm", "there are {batches} batches, and the limit is {MAX_SIZE}");
         let turns = |operand: usize| transposed[operand] != (self.orders[operand] == Order::ColumnMajor);
         let (a, b) = (a.for_batches("A", batches)?.t_if(turns(0)), b.for_batches("B", batches)?.t_if(turns(1)));
-        Ok(Lines { a, b, copies: [copy_shape(a), copy_shape(b)], batches, rows })
+        let copies = [copy_shape(a), copy_shape(b)];
+        let in_place = if copies == [None; 2] { None } else { reads_in_place(a, b) };
+        Ok(Lines { a, b, copies, in_place, batches, rows })
     }
 
     /// Dense operands, with no memory behind them.
@@ -190,7 +190,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
         sizes: Option<TensorView<'a, u32>>,
     ) -> Result<Run<'a, T, I, O, F>> {
         let out = out.0.for_batches("the output", lines.batches)?;
-        let extents = Extents { shape: from_fn(|axis| out.shape[axis] as u64), is_grouped: sizes.is_some() };
+        let extents = Extents { shape: widened(out.shape), is_grouped: sizes.is_some() };
         let aligned = I::check(&mut inputs.tensors(), extents)? && out.has_aligned_rows(16);
         Ok(Run { lines, scales, inputs, out, sizes, aligned })
     }
@@ -203,13 +203,13 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
             rows,
             aligned,
             unaligned_bytes: from_fn(|operand| copies[operand].map_or(0, |_| bytes[operand].max(1))),
-            in_place: lines.in_place(),
+            in_place: lines.in_place,
         }
     }
 
     pub(super) fn needs(&self, lines: &Lines<T, F::B>, config: Config) -> Needs {
         let (&Lines { batches, rows, .. }, columns, is_split) = (lines, self.gemm.columns(), config.splits > 1);
-        let is_in_place = Some(config.reads) <= lines.in_place();
+        let is_in_place = Some(config.reads) <= lines.in_place;
         let parts = [batches, config.splits as usize, rows, self.gemm.problem.n.next_multiple_of(4)];
         let subtotals = from_fn(|axis| {
             if I::TOTALS[axis] == 0 {
@@ -305,7 +305,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Launcher<T, I, O, F> {
 
     fn parts(&self, config: Config) -> Result<&Kernel<Parts<T, F>>> {
         let config = Config { splits: 1, ..config };
-        self.parts.get(config, || gemm_parts::compile(&self.device, &self.gemm.format, self.orders, config))
+        self.parts.get(config, || gemm_parts::compile(&self.device, &self.gemm.format, self.gemm.arithmetic(), config))
     }
 
     fn sum_parts(&self, aligned: bool) -> Result<&Kernel<SumParts<T::Sum, I, O>>> {

@@ -35,7 +35,7 @@ pub(crate) struct Scratch<'a> {
 const SCRATCH_UNIT: usize = 128;
 
 #[inline]
-fn widened<const R: usize>(numbers: [usize; R]) -> [u64; R] {
+pub(super) fn widened<const R: usize>(numbers: [usize; R]) -> [u64; R] {
     from_fn(|axis| numbers[axis] as u64)
 }
 

@@ -44,7 +44,7 @@ pub struct Piece<O> {
 impl<O: Element> Piece<O> {
     /// The piece of `out` at `origin`.
     pub fn of(out: Out<O, 2>, batch: Val<u32>, origin: [Val<u32>; 2], distribution: &Distribution) -> Self {
-        Self::new(out, Work { batch, part: 0.into(), origin, end: None }, origin, distribution, None)
+        Self::new(out, Work::at(batch, origin), origin, distribution, None)
     }
 
     pub(super) fn new(

@@ -1,6 +1,7 @@
 //! The GEMM's shapes: random ones, those that broke other libraries, batches, split K, and contractions.
 
 use fastrand::Rng;
+use warploom::lang::Consumers;
 use warploom::ops::check::{Expected, compare};
 use warploom::ops::gemm::reference::{Reference, error_per_term};
 use warploom::ops::gemm::{Config, Contraction, Reads, Tier};
@@ -26,6 +27,7 @@ pub fn add(suite: &mut Suite) {
         a_contraction_runs_in_the_callers_workspace,
         impossible_batches_and_formulas_are_named
     );
+    add!(suite.targets(&[Target::SM_90A]), elastic_tiles_are_right_for_any_row_count);
     for target in TIERS {
         add!(suite.gpu(target), larger_random_problems_are_right, composable_kernels_large_shapes_are_right);
     }
@@ -138,7 +140,7 @@ fn dot_products_are_right_or_refused(device: &Device) -> Outcome {
         let tile = [rows, columns, 32 * warps * rng.u32(1..=8)];
         let (tier, splits) = (Tier::Dots { warps }, rng.u32(1..3));
         let reads = [Reads::Elements, Reads::Words, Reads::Vectors][rng.usize(..3)];
-        let config = Some(Config { tile, stages: 1, band: rng.u32(1..3), tier, splits, reads });
+        let config = Some(Config { splits, reads, ..Config::new(tile, 1, rng.u32(1..3), tier) });
         let size = [rng.usize(1..10), rng.usize(1..20), rng.usize(..3 * tile[2] as usize)];
         let lies = [(); 3].map(|()| LIES[rng.usize(..LIES.len())]);
         let case = Case { size, batches: [2, rng.usize(1..3), 2], lies, transposed: [rng.bool(), rng.bool()], config };
@@ -161,6 +163,48 @@ fn dot_products_are_right_or_refused(device: &Device) -> Outcome {
     ] {
         let refusal = gemm.build(device).unwrap_err().to_string();
         assert!(refusal.contains(reason), "{refusal}");
+    }
+    Ok(())
+}
+
+fn elastic_tiles_are_right_for_any_row_count(device: &Device) -> Outcome {
+    fn check<T: Factor>(device: &Device, rng: &mut Rng) -> Outcome {
+        let (warpgroups, cluster) = (rng.u32(1..3), [1 << rng.u32(..3), rng.u32(1..3)]);
+        let tier = Tier::Hopper { consumers: Consumers { warpgroups, teams: 1 }, cluster };
+        let tile = [64 * warpgroups, 32 * rng.u32(1..=6), 128 / size_of::<T>() as u32];
+        let config = Config { is_elastic: true, splits: rng.u32(1..3), ..Config::new(tile, 3, rng.u32(1..3), tier) };
+        let size =
+            [600f64.powf(rng.f64().sqrt()) as usize, rng.usize(1..40) * [1, 8][rng.usize(..2)], rng.usize(..300)];
+        let lies = [(); 3].map(|()| if rng.bool() { Lie::Dense } else { LIES[rng.usize(..LIES.len())] });
+        let case = Case {
+            size,
+            batches: [2, rng.usize(1..3), 2],
+            lies,
+            transposed: [false, rng.bool()],
+            config: Some(config),
+        };
+        case.check::<T>(device, |gemm| gemm, false)
+    }
+    let rng = &mut Rng::with_seed(5);
+    for _ in 0..5 {
+        [check::<bf16>, check::<f16>, check::<e4m3>, check::<i8>]
+            .into_iter()
+            .try_for_each(|check| check(device, rng))?;
+    }
+
+    let gemm = |config: &str| Gemm::<bf16>::linear(64, 64).config(config.parse().unwrap());
+    let usual = || gemm("64x64x64,stages=3,band=1,warpgroups=1,teams=1,cluster=1x1,elastic");
+    for (refusal, reason) in [
+        (usual().map_a(|a| a.relu()).build(device).err(), "plain factors"),
+        (usual().transpose_a(true).build(device).err(), "whose A lies along K"),
+        (usual().build_grouped(device).err(), "no groups"),
+        (
+            gemm("64x136x64,stages=3,band=1,warpgroups=1,teams=1,cluster=1x1,elastic").build(device).err(),
+            "a multiple of 16",
+        ),
+        (gemm("64x64x64,stages=3,band=1,warps=2x2,elastic").build(device).err(), "only the tiles of warpgroups"),
+    ] {
+        assert!(refusal.as_ref().is_some_and(|refusal| refusal.to_string().contains(reason)), "{reason}: {refusal:?}");
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use warploom_runtime::lang::{Order, WARP};
 
-use super::destination::STAGED_LINE;
+use super::destination::{PIECE_ROWS, STAGED_LINE};
 use super::parts::PARTS_AT_ONCE;
 use super::rates::*;
 use super::{Model, Size};
@@ -10,7 +10,7 @@ use crate::gemm::epilogue::Cost;
 use crate::gemm::pack::LONG_ROW;
 use crate::gemm::{Config, Reads, Tier};
 
-/// A configuration at work on some sizes.
+/// A configuration at work on some sizes. An elastic one has the output's transpose, and the tile that it takes for that.
 struct Run<'a> {
     model: &'a Model,
     config: &'a Config,
@@ -21,23 +21,49 @@ struct Run<'a> {
     resident: f64,
 }
 
-/// The cache lines that a block receives in a step, those that L2 is asked for, and the cycles that TMA takes for them.
+/// The cache lines of a block's step.
+#[derive(Clone, Copy, Default)]
 struct Lines {
+    /// Those that it receives, and those that it asks L2 for.
     received: f64,
     requested: f64,
-    cycles: f64,
+    /// The cycles that they take to come in, and to leave L2: for the first tile along the output, and for the last.
+    arriving: [f64; 2],
+    leaving: [f64; 2],
 }
 
 impl Model {
     /// The cycles that a configuration takes.
     pub fn cycles(&self, config: &Config, size: Size) -> f64 {
-        let (cluster, sms) = (config.cluster().map(f64::from), f64::from(self.sm_count));
-        // Clusters of four do not fit all of a GPU.
-        let usable = if cluster[0] * cluster[1] > 2.0 { sms * 10.0 / 11.0 } else { sms };
-        let load = tiles(config, size) * f64::from(config.splits) / usable;
-        let run = Run { model: self, config, size, cluster, load, resident: self.resident(config).into() };
-        let busy = if config.is_dots() { run.dots() } else { run.busy() + run.queueing() };
-        overlapped(busy, run.memory(), OVERLAP) + run.launches()
+        let resident = self.resident(config).into();
+        let (model, config, size) = match config.stretch(self.arithmetic.factor.bytes()) {
+            Some(unit) => (&self.swapped(), &self.stretched(config, size.swapped(), unit), size.swapped()),
+            None => (self, config, size),
+        };
+        let load = tiles(config, size) * f64::from(config.splits) / self.usable(config) as f64;
+        let run = Run { model, config, size, cluster: config.cluster().map(f64::from), load, resident };
+        let lines = if config.is_dots() { Lines::default() } else { run.lines() };
+        let busy = if config.is_dots() { run.dots() } else { run.busy(lines) + run.queueing() };
+        overlapped(busy, run.memory(), OVERLAP) + run.launches(lines)
+    }
+
+    /// The multiprocessors that its blocks can have. Clusters of four or more do not fit all of a GPU.
+    pub(super) fn usable(&self, config: &Config) -> usize {
+        let is_large = config.cluster().iter().product::<u32>() > 2;
+        (if is_large { self.sm_count * 10 / 11 } else { self.sm_count }).max(1) as usize
+    }
+
+    /// An elastic configuration with the width that [its tiles](super::Tiles) take, for the transpose of this size.
+    fn stretched(&self, config: &Config, size: Size, unit: u32) -> Config {
+        let ([rows, columns, depth], across) = (config.tile, config.cluster()[1] as usize);
+        let fewest = size.mnk[1].div_ceil(columns as usize).next_multiple_of(across).max(1);
+        let blocks = tiles(config, size) as usize * config.splits as usize;
+        let idle = blocks.next_multiple_of(self.usable(config)) - blocks;
+        let count = fewest + idle * fewest / blocks / across * across;
+        let width = (size.mnk[1].div_ceil(count).max(1) as u32).next_multiple_of(unit);
+        let tile = [rows, width, depth];
+        let stages = (config.stages * self.stage_bytes(config.tile) / self.stage_bytes(tile)).min(config.most_stages());
+        Config { tile, stages, ..*config }
     }
 }
 
@@ -98,16 +124,34 @@ impl Run<'_> {
         let (arithmetic, [rows, columns, _]) = (self.model.arithmetic, self.config.tile.map(f64::from));
         let ([size, b_size], [down, across]) = (self.operand_bytes(), self.config.grid().map(f64::from));
         let (rate, read) = match self.config.tier {
-            Tier::Hopper { .. } => (WGMMA_RATE / size, (rows + rows / 64.0 * columns) * size),
+            Tier::Hopper { .. } => {
+                (WGMMA_RATE / size, (rows + rows / 64.0 * columns + FILLING * (rows + columns)) * size)
+            }
             _ if arithmetic.is_wide() => (WIDE_RATE, rows * across * size + columns * down * b_size),
             _ => (MMA_RATE / size, rows * across * size + columns * down * b_size),
         };
         let conversion = columns * down * arithmetic.b_instructions.unwrap_or(0.0);
-        f64::max(rows * columns / rate + conversion / LANE_RATE, read / SHARED_RATE)
+        let [arithmetic, reading] = [rows * columns / rate + conversion / LANE_RATE, read / SHARED_RATE];
+        if matches!(self.config.tier, Tier::Hopper { .. }) {
+            overlapped(arithmetic, reading, STEP_OVERLAP)
+        } else {
+            arithmetic.max(reading)
+        }
     }
 
-    /// One step's tile of an operand: the first along the output, or the last.
-    fn lines(&self, operand: usize, is_last: bool) -> Lines {
+    /// Those of both operands.
+    fn lines(&self) -> Lines {
+        let [a, b] = [0, 1].map(|operand| self.lines_of(operand));
+        let both = |a: [f64; 2], b: [f64; 2]| [a[0] + b[0], a[1] + b[1]];
+        Lines {
+            received: a.received + b.received,
+            requested: a.requested + b.requested,
+            arriving: both(a.arriving, b.arriving),
+            leaving: both(a.leaving, b.leaving),
+        }
+    }
+
+    fn lines_of(&self, operand: usize) -> Lines {
         let (Self { config, size, .. }, bytes) = (self, self.operand_bytes()[operand]);
         let (extent, side) = (size.mnk[operand] as f64, f64::from(config.tile[operand]));
         let is_along_k = self.model.arithmetic.orders[operand] == [Order::RowMajor, Order::ColumnMajor][operand];
@@ -115,32 +159,44 @@ impl Run<'_> {
         let is_padded = self.packs() && pitch >= LONG_ROW;
         let straddling = if is_padded { 0.0 } else { 1.0 - f64::from(1 << pitch.trailing_zeros().min(7)) / 128.0 };
         let lines = f64::from(config.tile[2]) * bytes / 128.0;
-        let (touched, has_neighbours) =
-            (lines * (1.0 + STRADDLE * straddling), operand == 0 && config.band == 1 && self.load <= 1.0);
-        let peers = match self.cluster[1 - operand] {
-            1.0 if has_neighbours => 1.0 + NEIGHBOURS * (self.readers(0).clamp(1.0, 16.0) - 1.0),
-            peers => peers,
+        let (touched, share) = (lines * (1.0 + STRADDLE * straddling), side / self.cluster[1 - operand]);
+        // Blocks that start together ask for the same lines at once.
+        let peers = match self.cluster {
+            _ if self.load > 1.0 => self.cluster[1 - operand],
+            [1.0, 1.0] if straddling == 0.0 => 1.0 + MERGED,
+            [down, 1.0] if down > 1.0 && operand == 0 && config.band == 1 => {
+                1.0 + NEIGHBOURS * (self.readers(0).clamp(1.0, 16.0) - 1.0)
+            }
+            _ => self.cluster[1 - operand],
         };
-        let reach = if is_last { (extent / side).ceil() * side } else { side };
-        let (share, asked) = (side / self.cluster[1 - operand], touched / peers);
-        let outside = (reach - extent).clamp(0.0, share);
-        let requests = (share - outside) * self.cluster[1 - operand] * asked;
+        // What the tiles' origins are multiples of.
+        let unit = match operand {
+            _ if !self.model.is_gemm || !is_along_k || self.is_portable() => side,
+            0 => PIECE_ROWS.into(),
+            _ if config.is_elastic => 8.0,
+            _ => f64::from(1 << (config.accumulator()[1] / self.model.gates).trailing_zeros().min(6)),
+        };
+        let outside = [side, side.max((extent / unit).ceil() * unit)].map(|reach| (reach - extent).clamp(0.0, share));
+        let request = self.cluster[1 - operand] * touched / peers * REQUEST * self.load.min(1.0).sqrt();
         Lines {
             received: side * touched,
-            requested: side.min(extent) * asked,
-            cycles: side * touched * RECEIVE + requests * REQUEST + outside * lines * OUTSIDE,
+            requested: share * touched,
+            arriving: outside.map(|outside| (side * RECEIVE + outside * OUTSIDE) * lines),
+            leaving: outside.map(|outside| (share - outside) * request),
         }
     }
 
     /// The cycles of one step, where so many blocks are at work `together`.
-    fn step(&self, together: f64) -> f64 {
+    fn step(&self, lines: Lines, together: f64) -> f64 {
         let (config, [a_bytes, b_bytes]) = (self.config, self.operand_bytes());
         let [rows, columns, depth] = config.tile.map(f64::from);
-        let [[a, b], [last_a, last_b]] =
-            [false, true].map(|is_last| [0, 1].map(|operand| self.lines(operand, is_last)));
         let (product, wait) =
             (depth * self.product(), LATENCY[usize::from(self.is_portable())] / f64::from(config.stages - 1));
-        let stalled = product + if b_bytes < a_bytes { SCALES / together } else { 0.0 };
+        let promotes_alone =
+            self.model.arithmetic.has_short_sums() && config.warps_per_accumulator() * config.teams() == config.warps();
+        let stalled = product
+            + if b_bytes < a_bytes { SCALES / together } else { 0.0 }
+            + if promotes_alone { PROMOTION * columns } else { 0.0 };
         let beside = |loads| overlapped(stalled.max(wait.max(STEP + product / 2.0) / together), loads, STEP_OVERLAP);
         let cycles = if config.reads == Reads::Elements {
             // Its threads wait for their own loads.
@@ -150,7 +206,8 @@ impl Run<'_> {
         } else if self.is_portable() {
             beside(depth * (rows * a_bytes + columns * b_bytes) / COPY_RATE[usize::from(config.reads == Reads::Words)])
         } else {
-            let (usual, last) = (beside(a.cycles + b.cycles), beside(last_a.cycles + last_b.cycles));
+            let [usual, last] =
+                [0, 1].map(|tile| beside(overlapped(lines.arriving[tile], lines.leaving[tile], STEP_OVERLAP)));
             usual + EDGE * (last - usual).max(0.0)
         };
         let is_lone = match config.tier {
@@ -160,7 +217,7 @@ impl Run<'_> {
         };
         let stalls = [(is_lone, LONE), (!self.is_portable() && config.stages <= 3, FEW_STAGES)];
         let stalls = stalls.into_iter().filter(|stall| stall.0).map(|stall| stall.1 * product).sum::<f64>();
-        cycles + stalls + (a.requested + b.requested) * FETCH * self.load.min(1.0)
+        cycles + stalls + lines.requested * FETCH * (self.load / 4.0).min(1.0)
     }
 
     /// The cycles of a tile's epilogue and stores, and those of reading the epilogue's inputs.
@@ -174,6 +231,7 @@ impl Run<'_> {
         // A warp skips what lies outside the output.
         let inside = [0, 1].map(|dim| f64::from(config.tile[dim]).min(size.mnk[dim] as f64));
         let (store, elements) = match config.tier {
+            _ if config.is_elastic => (ELASTIC_STORE[unaligned], f64::from(config.tile[0] * columns)),
             Tier::Hopper { .. } => {
                 let pieces = 64 >> columns.trailing_zeros().min(6);
                 (
@@ -189,8 +247,10 @@ impl Run<'_> {
                 )
             }
         };
+        // Across the rows of an input, a load takes half as many elements.
+        let turned = if config.is_elastic { 2.0 } else { 1.0 };
         let checks = unaligned as f64 * f64::from(config.tile[0] * columns) * UNALIGNED_TILE;
-        [(elements * (store + 1.5 * operations) + checks) / LANE_RATE, elements * bytes / FRAGMENT_RATE]
+        [(elements * (store + 1.5 * operations) + checks) / LANE_RATE, elements * bytes * turned / FRAGMENT_RATE]
     }
 
     /// The cycles that TMA takes for the zeros past the end of K.
@@ -219,12 +279,12 @@ impl Run<'_> {
     }
 
     /// The cycles that a multiprocessor is busy for.
-    fn busy(&self) -> f64 {
+    fn busy(&self, lines: Lines) -> f64 {
         let Self { model, config, size, load, resident, .. } = *self;
         let whole = if size.is_guess { load + 0.5 } else { load.ceil() };
         let waves = if load > 1.0 { LENT * load + (1.0 - LENT) * whole } else { 1.0 };
         let (steps, together, [finish, inputs]) = (self.steps(), waves.min(resident), self.finish());
-        let products = steps * self.step(together) + self.past_the_end();
+        let products = steps * self.step(lines, together) + self.past_the_end();
         if config.teams() > 1 {
             // One team finishes while the other multiplies, and what it reads holds the other up.
             let (products, finish) = (products * (1.0 + DRIFT * (steps / 64.0).min(1.0)) + inputs / 4.0, TEAM * finish);
@@ -252,8 +312,10 @@ impl Run<'_> {
         let (Self { model, config, size, load, .. }, bytes) = (self, self.operand_bytes());
         let ([m, n, k], in_flight) = (size.mnk.map(|size| size as f64), f64::from(config.tile[2] * config.stages));
         let read = |operand: usize| {
-            let is_reread = !config.is_dots() && self.readers(operand) > self.cluster[1 - operand];
-            [m, n][operand] * k * bytes[operand] / size.repeats[operand] * if is_reread { 1.0 + REREAD } else { 1.0 }
+            let readers =
+                if config.is_dots() { 1.0 } else { (self.readers(operand) / self.cluster[1 - operand]).ceil() };
+            [m, n][operand] * k * bytes[operand] / size.repeats[operand]
+                * (1.0 + REREAD * (1.0 - 1.0 / readers.max(1.0)))
         };
         let slower = match config.tier {
             Tier::Dots { .. } => SHORT_RUNS[1] * (512.0 / (in_flight * bytes[1])).min(1.0),
@@ -270,16 +332,16 @@ impl Run<'_> {
     }
 
     /// The cycles of starting the kernel, and of the kernels before and after it.
-    fn launches(&self) -> f64 {
+    fn launches(&self, lines: Lines) -> f64 {
         let Self { model, config, size: Size { batches, mnk: [m, n, _], unaligned_bytes, .. }, .. } = *self;
         let (sms, rounds) = (f64::from(model.sm_count), f64::from(config.splits.div_ceil(PARTS_AT_ONCE)));
         let parts = batches as f64 * f64::from(config.splits) * m as f64 * n as f64 * model.sum_bytes() as f64;
-        let lines = self.lines(0, false).received + self.lines(1, false).received;
         let inside = (m.min(config.tile[0] as usize) * n.min(config.tile[1] as usize)) as f64;
         let extras = [
-            (!self.has_room(), GAP[usize::from(config.is_dots())] + PREFETCH * self.prefetched() * lines),
-            (!self.is_portable(), PIPELINE + STAGE * f64::from(config.stages) + LAST_STORE * inside),
+            (!self.has_room(), GAP[usize::from(config.is_dots())] + PREFETCH * self.prefetched() * lines.received),
+            (!self.is_portable(), PIPELINE + STAGE * f64::from(config.most_stages()) + LAST_STORE * inside),
             (self.cluster != [1.0; 2], CLUSTER),
+            (config.is_elastic, ELASTIC),
             (config.splits > 1, PARTS + PARTS_ROUND * rounds + parts / (PARTS_RATE * sms)),
             (self.packs(), PACK + 2.0 * unaligned_bytes as f64 / (PACK_RATE * sms)),
         ];

@@ -1,10 +1,10 @@
 //! The end of a GEMM's kernel: from an accumulator, through the epilogue, to the output.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::collections::VecDeque;
 
 use warploom_runtime::lang::{
-    Accumulator, Distribution, Element, Out, Staging, Tile, Val, Var, WARP, WARPGROUP, spare_shared_bytes,
+    Accumulator, Distribution, Element, Out, Staging, Tile, Val, Var, WARP, WARPGROUP, spare_shared_bytes, when,
 };
 
 use super::Work;
@@ -14,7 +14,7 @@ use crate::gemm::totals::Subtotals;
 use crate::gemm::{Config, Input, Piece, Region, Tier};
 
 /// The rows of the pieces that a warp finishes one after another, so that few registers are in use at once.
-const PIECE_ROWS: u32 = 16;
+pub(super) const PIECE_ROWS: u32 = 16;
 /// The bytes across a piece from which a warp that multiplies by itself sends it through shared memory.
 pub(super) const STAGED_LINE: u32 = 64;
 
@@ -88,6 +88,11 @@ impl<'a, S: Element, I: Input<O>, O: Element> Destination<'a, S, I, O> {
         }
     }
 
+    /// That of the pieces that a product's own kernel finishes.
+    pub(in crate::gemm) fn piece(&self, config: Config) -> [u32; 2] {
+        Self::piece_shape(self.fusion, config.accumulator()[1])
+    }
+
     /// That for an accumulator that has so many columns: up to 128 bytes wide.
     fn piece_shape(fusion: &Fusion<S, I, O>, columns: u32) -> [u32; 2] {
         let columns = (columns / fusion.gates()).max(1);
@@ -153,7 +158,10 @@ impl<S: Element, I: Input<O>, O: Element> Finish<S> for Destination<'_, S, I, O>
             .flat_map(move |row| (0..columns / width).map(move |column| [row * shape[0], column * width]));
         let mut fetch = move || {
             let at @ [row, column] = unfetched.next()?;
-            Some((at, self.fetch(work, [origin[0] + down + row, origin[1] + column], own.distribution())))
+            let origin = work.unless_shared([origin[0] + down + row, origin[1] + column]);
+            // Much of an elastic tile may be unused.
+            let is_used = work.end.filter(|_| self.is_transposed).map_or(true.into(), |end| origin[1].lt(end));
+            Some((at, is_used, Cell::new(Some(self.fetch(work, origin, own.distribution())))))
         };
 
         // Of each 8 columns, a thread has 2 in each of 2 rows.
@@ -163,9 +171,10 @@ impl<S: Element, I: Input<O>, O: Element> Finish<S> for Destination<'_, S, I, O>
         Box::new(move |acc| {
             let sums = acc.get();
             fetched.extend(fetch());
-            while let Some(([row, column], piece)) = fetched.pop_front() {
+            while let Some(([row, column], is_used, piece)) = fetched.pop_front() {
                 let of_gate = |gate| sums.piece([row, gate * columns + column], shape).of_warp().0;
-                self.store(piece, &Vec::from_iter((0..gates).map(of_gate)));
+                let store = |piece| self.store(piece, &Vec::from_iter((0..gates).map(of_gate)));
+                when(is_used, || piece.take().into_iter().for_each(store));
                 // The sums just used have freed registers for the inputs of a later piece.
                 fetched.extend(fetch());
             }

@@ -11,13 +11,13 @@ use super::{Product, Work};
 use crate::gemm::Config;
 
 #[device]
-pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config, warps: u32) {
-    let ([rows, columns, depth], gates) = (config.tile, product.destination.gates());
+pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config) {
+    let ([rows, columns, depth], warps, gates) = (config.tile, config.warps(), product.destination.gates());
     let width = columns / gates;
     set_block([warps * WARP]);
     // Left to itself, ptxas saves registers by making the loads wait for one another.
     set_blocks_per_sm(1);
-    let tiles = product.tiles.deal(config, width);
+    let tiles = product.deal(config);
     let of_warps = shared::<A::Sum, 2>([rows * columns, warps]);
 
     // SAFETY: no thread has touched global memory yet.

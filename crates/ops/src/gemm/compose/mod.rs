@@ -8,6 +8,7 @@ mod cycles;
 mod destination;
 mod dots;
 mod hopper;
+mod loader;
 mod main_loop;
 mod model;
 mod parts;
@@ -18,31 +19,16 @@ mod stages;
 mod tiles;
 
 pub use destination::{Destination, Finish, Outlet};
+pub use loader::{Loader, Swapped};
 pub(super) use main_loop::promoted;
 pub use main_loop::{Direct, MainLoop, Step};
 pub use model::{Arithmetic, Model, Size};
 pub(super) use parts::PARTS_AT_ONCE;
+use tiles::Dealt;
 pub use tiles::{Tiles, Work};
-use warploom_runtime::lang::{Element, Factor, Order, Val, Window, require};
+use warploom_runtime::lang::{Element, Factor, Val, require};
 
 use super::{Config, Tier};
-
-/// Where the factors come from: A as M by K, and B as K by N, from any views.
-///
-/// A configuration for Hopper needs windows that TMA can copy, and a portable one takes any.
-pub trait Loader<A, B = A> {
-    /// How A and B should lie in shared memory: as they do in global memory.
-    fn orders(&self) -> [Order; 2];
-
-    /// How many tiles of this depth cover K: at least one. Teams that take turns need a count that the host knows.
-    fn steps(&self, batch: Val<u32>, depth: u32) -> Val<u32>;
-
-    /// The window of A from `row` on, for one step.
-    fn a(&self, batch: Val<u32>, row: Val<u32>, step: Val<u32>, shape: [u32; 2]) -> Window<A>;
-
-    /// The window of B from `column` on, for one step.
-    fn b(&self, batch: Val<u32>, column: Val<u32>, step: Val<u32>, shape: [u32; 2]) -> Window<B>;
-}
 
 /// The whole of a GEMM's kernel.
 pub struct Product<'a, A: Factor, B = A> {
@@ -58,16 +44,22 @@ pub struct Product<'a, A: Factor, B = A> {
 
 impl<A: Factor, B: Element> Product<'_, A, B> {
     /// Traces it. This sets the kernel's block and grid, and overlaps its launch with the kernel before. The
-    /// configuration's `splits` and `reads` are for the host: see [`Tiles::split`].
+    /// parts must fit the configuration: the loader its `reads`, and the tiles its [`splits`](Tiles::split). For an elastic
+    /// one they are those of the output's transpose.
     ///
     /// # Safety
     /// The kernel must not touch global memory before this.
     pub unsafe fn run(&self, config: Config) {
         match (config.specialized(), config.tier) {
             (Some((consumers, _)), _) => hopper::run(self, config, consumers),
-            (None, Tier::Dots { warps }) => dots::run(self, config, warps),
+            (None, Tier::Dots { .. }) => dots::run(self, config),
             (None, _) => portable::run(self, config),
         }
+    }
+
+    /// Sets the grid, and gives this block's tiles.
+    fn deal(&self, config: Config) -> Dealt<'_> {
+        self.tiles.deal(config, config.tile[1] / self.destination.gates(), config.stretch(A::TYPE.bytes()))
     }
 
     /// A tile's first step of this depth, and how many it has.

@@ -7,6 +7,7 @@ use warploom_runtime::lang::{Element, Factor, Order, Target, WARP};
 use warploom_runtime::{Device, Result};
 
 use super::cycles::tiles;
+use super::loader::swapped;
 use super::parts::PARTS_AT_ONCE;
 use crate::gemm::epilogue::{Cost, Fusion};
 use crate::gemm::{Config, Input, Reads};
@@ -74,6 +75,12 @@ impl Size {
     pub fn new(batches: usize, mnk: [usize; 3]) -> Self {
         Self { batches, mnk, unaligned_bytes: 0, repeats: [1.0; 2], is_guess: false }
     }
+
+    /// Those of the product's transpose.
+    pub(super) fn swapped(self) -> Self {
+        let ([m, n, k], [a, b]) = (self.mnk, self.repeats);
+        Self { mnk: [n, m, k], repeats: [b, a], ..self }
+    }
 }
 
 /// A device, and a kind of product on it.
@@ -87,6 +94,8 @@ pub struct Model {
     pub(super) out_bytes: u32,
     pub(super) aligned: bool,
     pub(super) depth: usize,
+    /// Whether its kernels can be elastic, and have tiles that stay inside the matrices.
+    pub(super) is_gemm: bool,
 }
 
 impl Model {
@@ -106,6 +115,7 @@ impl Model {
             out_bytes,
             aligned: true,
             depth: usize::MAX,
+            is_gemm: false,
         })
     }
 
@@ -121,6 +131,23 @@ impl Model {
         Self { depth, ..self }
     }
 
+    /// The same for the product's transpose, whose factors are [`Swapped`](super::Swapped).
+    #[must_use]
+    pub fn swapped(self) -> Self {
+        Self { arithmetic: Arithmetic { orders: swapped(self.arithmetic.orders), ..self.arithmetic }, ..self }
+    }
+
+    /// The same for the GEMM's own kernels, where they have no groups.
+    pub(in crate::gemm) fn for_gemm(self, is_gemm: bool) -> Self {
+        Self { is_gemm, ..self }
+    }
+
+    /// Whether its tiles can be elastic.
+    pub(super) fn may_stretch(&self) -> bool {
+        let is_along_k = self.arithmetic.orders[0] == Order::RowMajor;
+        self.is_gemm && self.arithmetic.is_plain && is_along_k && self.gates == 1 && !self.has_other_outputs()
+    }
+
     /// Whether its epilogue has totals, or more outputs than one.
     pub(in crate::gemm) fn has_other_outputs(&self) -> bool {
         self.epilogue.outputs > 0
@@ -133,9 +160,11 @@ impl Model {
 
     /// The configuration with its best number of splits, if the device has room for more than one.
     pub fn split(&self, config: Config, size: Size) -> Option<Config> {
-        let blocks = self.sm_count * if config.specialized().is_some() { 1 } else { self.resident(&config) };
+        let blocks =
+            self.usable(&config) * if config.specialized().is_some() { 1 } else { self.resident(&config) as usize };
         let steps = size.mnk[2].div_ceil(config.tile[2] as usize);
-        let most = ((f64::from(blocks) / tiles(&config, size)) as usize).min(steps / 2) as u32;
+        let most = (blocks / tiles(&config, if config.is_elastic { size.swapped() } else { size }) as usize)
+            .min(steps / 2) as u32;
         // Fewer parts are added sooner, and a round of them costs the same however full it is.
         let rounds = successors(Some(PARTS_AT_ONCE), |splits| Some((splits * 5 / 4).next_multiple_of(PARTS_AT_ONCE)))
             .take_while(|&splits| splits < most);

@@ -37,7 +37,7 @@ impl<S: Element, I: Input<O>, O: Element> Destination<'_, S, I, O> {
         let (batch, origin) = (index / across / down, [index / across % down * PIECE[0], index % across * PIECE[1]]);
         if batch < batches {
             let distribution = Distribution::coalesced(PIECE, WARP, 4);
-            let piece = self.fetch(Work { batch, part: 0.into(), origin, end: None }, origin, &distribution);
+            let piece = self.fetch(Work::at(batch, origin), origin, &distribution);
             let total = |gate: u32| {
                 let total = TileVar::new(&Tile::filled(&distribution, Val::default()));
                 let padded = sums.transform::<3>(|layout| layout.freeze(0, batch).pad(0, 0, ahead));

@@ -18,8 +18,8 @@ pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config
     set_block([config.warps() * WARP]);
     set_blocks_per_sm(1);
     let (pipeline, ahead) = (Pipeline::new(config.stages), config.stages - 1);
-    let stages = Stages::new(product, &pipeline, config);
-    let tiles = product.tiles.deal(config, stages.columns());
+    let tiles = product.deal(config);
+    let stages = Stages::new(product, &pipeline, config, tiles.sides());
     product.destination.reserve(config);
 
     // SAFETY: no thread has touched global memory yet.

@@ -16,6 +16,9 @@ const NARROW: usize = 2048;
 const HALF_SHARED: u32 = 104 << 10;
 const MOST_STAGES: u32 = 12;
 
+const ELASTIC_WIDTHS: [u32; 6] = [32, 64, 128, 160, 192, 256];
+const CLUSTERS: [[u32; 2]; 8] = [[1, 1], [2, 1], [1, 2], [2, 2], [4, 1], [1, 4], [4, 2], [2, 4]];
+
 /// The rows and columns of a tile, and the warps down and across it.
 type Cut = ([u32; 2], [u32; 2]);
 /// Those of the portable kernels that Hopper uses for a short K, and of those for unaligned operands.
@@ -54,6 +57,14 @@ impl Model {
             ensure!(arithmetic.is_plain, "gemm", "{config}: dot products take no closures on operands, scales or TF32");
             ensure!(columns.is_multiple_of(gates), "gemm", "{config}: its columns must be a multiple of {gates}");
             return Ok(config);
+        }
+        if let Some(stretch) = config.stretch(arithmetic.factor.bytes()) {
+            ensure!(
+                self.may_stretch(),
+                "gemm",
+                "{config}: elastic tiles are for a GEMM of plain factors whose A lies along K, with no groups, gate or further output"
+            );
+            ensure!(columns.is_multiple_of(stretch), "gemm", "{config}: its columns must be a multiple of {stretch}");
         }
         let is_wgmma = matches!(config.tier, Tier::Hopper { .. });
         ensure!(
@@ -106,6 +117,7 @@ impl Model {
             config.tile[1] * self.arithmetic.b_bits / 8,
         );
         let can_cut = match self.arithmetic.orders[1] {
+            _ if config.is_elastic => true,
             Order::RowMajor if config.specialized().is_none() => line.is_multiple_of(32),
             Order::ColumnMajor => strip.is_multiple_of(8 * cluster[0]),
             Order::RowMajor => {
@@ -124,7 +136,8 @@ impl Model {
         match self.target.has(Feature::Wgmma) {
             false if arithmetic.block.is_some() => 32,
             false if converts || arithmetic.is_wide() && self.sum_bytes() == 4 => 64,
-            _ if !self.aligned && reads && is_tight => 64,
+            _ if (!self.aligned || config.is_elastic) && reads && is_tight => 64,
+            _ if config.is_elastic && (reads || !self.aligned) => 96,
             _ if !self.aligned || self.epilogue.bytes > 2.0 || self.has_other_outputs() => 128,
             _ => u32::MAX,
         }
@@ -132,8 +145,7 @@ impl Model {
 
     /// Those worth trying for a B of so many columns, with K not split. They read vectors.
     pub fn candidates(&self, n: usize) -> Vec<Config> {
-        let config =
-            |tile, stages, tier| Config { tile, stages, band: band(n), tier, splits: 1, reads: Reads::Vectors };
+        let config = |tile, stages, tier| Config::new(tile, stages, band(n), tier);
         let portable = |[m, n]: [u32; 2], depth, warps, stages| config([m, n, depth], stages, Tier::Portable { warps });
         let [line, half, short] = self.depths();
 
@@ -150,6 +162,11 @@ impl Model {
             }
             configs.retain(|config| config.stages >= 3);
             configs.dedup();
+            // Its width is only a limit, so a few will do. All of M runs at once on each part of B.
+            let may_stretch = |config: &&Config| config.teams() == 1 && ELASTIC_WIDTHS.contains(&config.tile[1]);
+            let elastic =
+                configs.iter().filter(may_stretch).map(|&config| Config { is_elastic: true, band: 1, ..config });
+            configs.extend(Vec::from_iter(elastic.filter(|_| self.may_stretch())));
             // With a step or two, it pays to start soon, and to have many blocks at their stores.
             if self.depth <= 2 * line as usize {
                 let stages = 2 + u32::from(self.depth > line as usize);
@@ -186,12 +203,8 @@ impl Model {
         // Only words are on their way while others are multiplied.
         let stages = if reads == Reads::Words { self.depth.div_ceil(line as usize).clamp(1, 3) as u32 + 1 } else { 2 };
         let config = |([rows, columns], warps): Cut| Config {
-            tile: [rows, columns, depth],
-            stages,
-            band: band(n),
-            tier: Tier::Portable { warps },
-            splits: 1,
             reads,
+            ..Config::new([rows, columns, depth], stages, band(n), Tier::Portable { warps })
         };
         UNALIGNED.into_iter().map(config).filter(|config| self.suits(config)).collect()
     }
@@ -206,7 +219,7 @@ impl Model {
         let cuts = BTreeSet::from_iter(cuts.filter(|&(_, each)| each <= 16));
         let config = |[rows, columns]: [u32; 2], &(depth, each)| {
             let tier = Tier::Dots { warps: depth / each / WARP };
-            let config = Config { tile: [rows, columns, depth], stages: 1, band: 1, tier, splits: 1, reads };
+            let config = Config { reads, ..Config::new([rows, columns, depth], 1, 1, tier) };
             self.check(config).ok().filter(|_| self.arithmetic.orders == ALONG_K && self.dot_registers(&config) <= 128)
         };
         DOTS.into_iter().flat_map(|tile| cuts.iter().filter_map(move |cut| config(tile, cut))).collect()
@@ -214,13 +227,17 @@ impl Model {
 
     /// The tiles for Hopper, each with who multiplies it.
     fn hopper_tiles(&self, line: u32) -> Vec<([u32; 3], Tier)> {
-        let mut tiles = Vec::new();
+        // Rows that straddle cache lines take more requests, which it pays to share more widely.
+        let (mut tiles, straddles) = (Vec::new(), self.is_gemm && !self.depth.is_multiple_of(line as usize));
         for columns in [16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256] {
             for (rows, warpgroups, teams) in
                 [(64, 1, 1), (64, 1, 2), (128, 2, 1), (128, 1, 2), (192, 3, 1), (256, 2, 1)]
             {
-                let clusters: &[_] =
-                    if rows * columns >= 64 * 64 { &[[1, 1], [2, 1], [1, 2], [2, 2]] } else { &[[1, 1]] };
+                let clusters = &CLUSTERS[..match rows * columns {
+                    ..4096 => 1,
+                    _ if straddles && teams == 1 => 8,
+                    _ => 4,
+                }];
                 let tier = |&cluster| Tier::Hopper { consumers: Consumers { warpgroups, teams }, cluster };
                 tiles.extend(clusters.iter().map(|cluster| ([rows, columns, line], tier(cluster))));
                 // Longer runs of each row suit memory better, and a small tile has room for them.

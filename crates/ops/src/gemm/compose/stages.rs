@@ -19,39 +19,31 @@ pub(super) struct Stages<'a, A: Factor, B> {
     b_shape: [u32; 2],
     /// The columns of the output that an accumulator has. A gated one has sums for them side by side.
     width: u32,
+    /// The rows and columns of the output that a tile has.
+    sides: [Val<u32>; 2],
 }
 
 impl<'a, A: Factor, B: Element> Stages<'a, A, B> {
-    pub(super) fn new(product: &'a Product<'a, A, B>, pipeline: &Pipeline, config: Config) -> Self {
+    pub(super) fn new(
+        product: &'a Product<'a, A, B>,
+        pipeline: &Pipeline,
+        config: Config,
+        sides: [Val<u32>; 2],
+    ) -> Self {
         let ([m, n, k], orders) = (config.tile, product.loader.orders());
         let (b_shape, width) =
             ([k / product.main_loop.packing(), n], config.accumulator()[1] / product.destination.gates());
-        Self {
-            product,
-            config,
-            a: pipeline.tile([m, k], orders[0]),
-            b: pipeline.tile(b_shape, orders[1]),
-            b_shape,
-            width,
-        }
-    }
-
-    /// The columns of the output that a tile has.
-    pub(super) fn columns(&self) -> u32 {
-        self.width * self.config.grid()[1]
+        let (a, b) = if config.is_elastic {
+            pipeline.elastic_tiles(config.stages, [([m, k], orders[0]), (b_shape, orders[1])], sides[1])
+        } else {
+            (pipeline.tile([m, k], orders[0]), pipeline.tile(b_shape, orders[1]))
+        };
+        Self { product, config, a, b, b_shape, width, sides }
     }
 
     /// The windows of one step.
-    fn windows(&self, Work { batch, origin, .. }: Work, step: Val<u32>) -> (Window<A>, Vec<Strip<B>>) {
+    fn windows(&self, Work { batch, origin: [row, column], .. }: Work, step: Val<u32>) -> (Window<A>, Vec<Strip<B>>) {
         let (Product { loader, destination, tiles, .. }, [m, n, k]) = (self.product, self.config.tile);
-        // A cluster's last tile may lie wholly outside. TMA is slower at zeros than at data, so it loads its neighbour's.
-        let [row, column] = [0, 1].map(|dim| match self.config.cluster()[dim] {
-            1 => origin[dim],
-            _ => {
-                let side = [m, self.columns()][dim];
-                origin[dim].lt(tiles.shape[dim]).select(origin[dim], origin[dim].max(side) - side)
-            }
-        });
         let gates = destination.gates();
         let shape = [self.b_shape[0], if gates == 1 { n } else { self.width }];
         let strip = |index: u32| {
@@ -71,10 +63,10 @@ impl<'a, A: Factor, B: Element> Stages<'a, A, B> {
     /// Asks for what [`Self::fill`] will copy to be brought into L2. Many requests for one line are slow, so only the
     /// first column of tiles asks for A, and the first row for B.
     pub(super) fn prefetch(&self, work: Work, step: Val<u32>, peers: [Peers; 2]) {
-        let ((a, strips), [row, column]) = (self.windows(work, step), work.origin);
-        let across = self.config.cluster()[1];
-        when(column.lt(self.columns() * across), || self.a.prefetch(&a, peers[0]));
-        when(row.lt(self.config.cluster_rows()), || strips.iter().for_each(|(b, place)| place.prefetch(b, peers[1])));
+        let (a, strips) = self.windows(work, step);
+        let is_first = |dim: usize| work.origin[dim].lt(self.sides[dim] * self.config.cluster()[dim]);
+        when(is_first(1), || self.a.prefetch(&a, peers[0]));
+        when(is_first(0), || strips.iter().for_each(|(b, place)| place.prefetch(b, peers[1])));
     }
 
     /// This thread's accumulator's place among those of a tile, down and across.
@@ -99,10 +91,10 @@ impl<'a, A: Factor, B: Element> Stages<'a, A, B> {
         is_first: bool,
     ) {
         let (main_loop, [rows, columns], [down, across]) =
-            (self.product.main_loop, self.config.accumulator(), self.place());
+            (self.product.main_loop, acc.distribution().shape(), self.place());
         let (a, [row, column]) =
             (stage.tile(&self.a).part((down * rows, 0), [rows, self.config.tile[2]]), self.origin(work));
-        let width = if main_loop.is_direct() { columns } else { self.width };
+        let width = if main_loop.is_direct() { columns } else { self.width.min(columns) };
         for gate in 0..columns / width.max(1) {
             let b = stage.tile(&self.b).part((0, across * columns + gate * width), [self.b_shape[0], width]);
             let step =
