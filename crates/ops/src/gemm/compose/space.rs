@@ -137,8 +137,9 @@ impl Model {
             false if arithmetic.block.is_some() => 32,
             false if converts || arithmetic.is_wide() && self.sum_bytes() == 4 => 64,
             _ if (!self.aligned || config.is_elastic) && reads && is_tight => 64,
-            _ if config.is_elastic && (reads || !self.aligned) => 96,
-            _ if !self.aligned || self.epilogue.bytes > 2.0 || self.has_other_outputs() => 128,
+            _ if config.is_elastic && converts && config.tile[0] > 128 => 64,
+            _ if config.is_elastic && reads => 96,
+            _ if !self.aligned || config.is_elastic || self.epilogue.bytes > 2.0 || self.has_other_outputs() => 128,
             _ => u32::MAX,
         }
     }
