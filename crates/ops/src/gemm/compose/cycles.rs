@@ -47,7 +47,7 @@ impl Model {
         overlapped(busy, run.memory(), OVERLAP) + run.launches(lines)
     }
 
-    /// The multiprocessors that its blocks can have. Clusters of four or more do not fit all of a GPU.
+    /// The multiprocessors that its blocks can have. Clusters of more than two do not fit all of a GPU.
     pub(super) fn usable(&self, config: &Config) -> usize {
         let is_large = config.cluster().iter().product::<u32>() > 2;
         (if is_large { self.sm_count * 10 / 11 } else { self.sm_count }).max(1) as usize

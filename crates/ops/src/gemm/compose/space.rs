@@ -12,24 +12,21 @@ use crate::gemm::{Config, Reads, Tier};
 
 /// An output no wider than this is walked row by row: the blocks that run at once cover all its columns anyway.
 const NARROW: usize = 2048;
+/// So is one whose stores take most of the time, for a K up to this, if B has no more bytes than stay in L2.
+const SHALLOW: usize = 256;
+const CACHED: usize = 8 << 20;
 /// The bytes of stages that keep a multiprocessor's share of the memory busy, and leave room for the next kernel's block.
 const HALF_SHARED: u32 = 104 << 10;
 const MOST_STAGES: u32 = 12;
 
 const ELASTIC_WIDTHS: [u32; 6] = [32, 64, 128, 160, 192, 256];
-const CLUSTERS: [[u32; 2]; 8] = [[1, 1], [2, 1], [1, 2], [2, 2], [4, 1], [1, 4], [4, 2], [2, 4]];
+const CLUSTERS: [[u32; 2]; 6] = [[1, 1], [2, 1], [1, 2], [2, 2], [4, 1], [1, 4]];
 
 /// The rows and columns of a tile, and the warps down and across it.
 type Cut = ([u32; 2], [u32; 2]);
 /// Those of the portable kernels that Hopper uses for a short K, and of those for unaligned operands.
-const BRIEF: [Cut; 6] = [
-    ([16, 32], [1, 4]),
-    ([32, 64], [2, 2]),
-    ([64, 16], [4, 1]),
-    ([64, 64], [4, 1]),
-    ([64, 128], [2, 2]),
-    ([128, 128], [4, 2]),
-];
+const BRIEF: [Cut; 5] =
+    [([16, 32], [1, 4]), ([32, 64], [2, 2]), ([64, 16], [4, 1]), ([64, 64], [4, 1]), ([64, 128], [2, 2])];
 const UNALIGNED: [Cut; 7] = [
     ([16, 32], [1, 4]),
     ([16, 64], [1, 4]),
@@ -41,12 +38,7 @@ const UNALIGNED: [Cut; 7] = [
 ];
 
 /// The rows and columns of the tiles of dot products.
-const DOTS: [[u32; 2]; 12] =
-    [[1, 1], [1, 2], [1, 4], [1, 8], [2, 2], [2, 4], [2, 8], [4, 1], [4, 2], [4, 4], [8, 1], [8, 2]];
-
-fn band(n: usize) -> u32 {
-    if n <= NARROW { 1 } else { 8 }
-}
+const DOTS: [[u32; 2]; 8] = [[1, 1], [1, 2], [1, 4], [2, 2], [2, 4], [4, 1], [4, 2], [4, 4]];
 
 impl Model {
     /// Refuses a configuration that does not suit. Tracing finds the rest.
@@ -146,7 +138,7 @@ impl Model {
 
     /// Those worth trying for a B of so many columns, with K not split. They read vectors.
     pub fn candidates(&self, n: usize) -> Vec<Config> {
-        let config = |tile, stages, tier| Config::new(tile, stages, band(n), tier);
+        let config = |tile, stages, tier| Config::new(tile, stages, self.band(n), tier);
         let portable = |[m, n]: [u32; 2], depth, warps, stages| config([m, n, depth], stages, Tier::Portable { warps });
         let [line, half, short] = self.depths();
 
@@ -188,6 +180,14 @@ impl Model {
         configs
     }
 
+    /// The height of the bands for a B of so many columns. Where rows of the output start within a sector, tiles that are side
+    /// by side had better run together, since they share it.
+    fn band(&self, n: usize) -> u32 {
+        let shares_sectors = !(n / self.gates as usize * self.out_bytes as usize).is_multiple_of(32);
+        let is_shallow = self.depth <= SHALLOW && n * self.depth * self.arithmetic.b_bits as usize / 8 <= CACHED;
+        if n <= NARROW || shares_sectors && is_shallow { 1 } else { 8 }
+    }
+
     /// The depths of tiles: the usual one, half of it, and one that covers a short K.
     fn depths(&self) -> [u32; 3] {
         // This depth is 128 bytes of B, but for weights of 8 bits, which take more of A's room than that is worth.
@@ -205,7 +205,7 @@ impl Model {
         let stages = if reads == Reads::Words { self.depth.div_ceil(line as usize).clamp(1, 3) as u32 + 1 } else { 2 };
         let config = |([rows, columns], warps): Cut| Config {
             reads,
-            ..Config::new([rows, columns, depth], stages, band(n), Tier::Portable { warps })
+            ..Config::new([rows, columns, depth], stages, self.band(n), Tier::Portable { warps })
         };
         UNALIGNED.into_iter().map(config).filter(|config| self.suits(config)).collect()
     }
@@ -236,7 +236,7 @@ impl Model {
             {
                 let clusters = &CLUSTERS[..match rows * columns {
                     ..4096 => 1,
-                    _ if straddles && teams == 1 => 8,
+                    _ if straddles && teams == 1 => 6,
                     _ => 4,
                 }];
                 let tier = |&cluster| Tier::Hopper { consumers: Consumers { warpgroups, teams }, cluster };
