@@ -91,6 +91,12 @@ fn scope() -> Option<ScopeId> {
     trace::build(|builder| builder.scope())
 }
 
+impl Length {
+    fn at(&self, index: Val<u32>) -> Stage {
+        Stage { index, stages: self.all, used: self.used.get() }
+    }
+}
+
 impl Cursor {
     fn new() -> Self {
         Self { stage: Var::new(0), lap: Var::new(0) }
@@ -307,14 +313,14 @@ impl Ring {
     fn reserve<T: Element>(&self, count: u32, shape: [u32; 2], order: Order) -> Staged<T> {
         let mut first = SharedTile::several(count, shape, order);
         first.was_accessed = self.was_accessed;
-        Staged { first, stages: self.stages.all, stride: first.bytes().into(), lines: None }
+        Staged { first, stages: self.stages.all.into(), stride: first.bytes().into(), lines: None }
     }
 
     /// Reserves a tile in each stage of a specialised pipeline, and a second one of which only the first so many `lines` are
     /// filled. They get the room of so many `whole` stages, and the ring goes round as many as then fit.
     ///
     /// A line is a row of a row-major tile, and a column of any other. The host must know their count, which must be a
-    /// multiple of 8 for each of the peers that copy them.
+    /// multiple of 8 for each of the peers that copy them. The lines past them are other stages' memory.
     #[track_caller]
     pub fn elastic_tiles<A: Element, B: Element>(
         &self,
@@ -339,7 +345,8 @@ impl Ring {
         let stride = (lines.div_ceil(8).clamp(1, most / 8) * 8 + (b_bytes / width - most)) * width;
         used.set((room / (stride + a_bytes)).min((room - b_bytes) / stride + 1).clamp(whole, *all));
         let first = a.first.moved_by((whole - used.get()) * a_bytes);
-        (Staged { first, ..a }, Staged { stride, lines: Some(lines.min(most)), ..b })
+        let stages = used.get();
+        (Staged { first, stages, ..a }, Staged { stages, stride, lines: Some(lines.min(most)), ..b })
     }
 
     /// Its mbarriers, if it is specialised. Then a step outside the role that it belongs to is refused.
@@ -362,7 +369,7 @@ impl Ring {
             wait(barriers.empty(index), lap ^ 1);
         }
         let filling = Filling {
-            stage: Stage { index, stages: self.stages.all },
+            stage: self.stages.at(index),
             full: barriers.map(|barriers| barriers.full(index)),
             scope: scope(),
             bytes: Rc::default(),
@@ -388,7 +395,7 @@ impl Ring {
             trace::push(Op::CopyWait { pending: self.stages.all.saturating_sub(2) });
             sync_block();
         }
-        Stage { index, stages: self.stages.all }
+        self.stages.at(index)
     }
 
     /// In a specialised pipeline, hands the oldest acquired stage back to the producers of the whole cluster.

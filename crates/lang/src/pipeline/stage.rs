@@ -13,7 +13,8 @@ use crate::{Access, Coordinates, DeviceIterator, Element, Peers, SharedTile, Val
 #[derive(Clone, Copy, Debug)]
 pub struct Staged<T> {
     pub(super) first: SharedTile<T>,
-    pub(super) stages: u32,
+    /// The stages that it has room for.
+    pub(super) stages: Val<u32>,
     /// The bytes from one stage's to the next.
     pub(super) stride: Val<u32>,
     /// How many of its lines TMA fills, if not all.
@@ -24,7 +25,9 @@ pub struct Staged<T> {
 #[derive(Clone, Copy, Debug)]
 pub struct Stage {
     pub(super) index: Val<u32>,
+    /// Those of its ring, and how many of them that uses.
     pub(super) stages: u32,
+    pub(super) used: Val<u32>,
 }
 
 /// A stage that is being filled.
@@ -45,7 +48,8 @@ impl Stage {
     #[track_caller]
     pub fn tile<T: Element>(self, staged: &Staged<T>) -> SharedTile<T> {
         let _line = trace::line();
-        let is_ours = trace::check(staged.stages == self.stages, || "the tile belongs to another pipeline".into());
+        let has_room = staged.stages.is(self.stages) || staged.stages.ir() == self.used.ir();
+        let is_ours = trace::check(has_room, || "the tile belongs to another pipeline".into());
         if is_ours { staged.first.moved_by(self.index * staged.stride) } else { staged.first }
     }
 }

@@ -143,7 +143,7 @@ impl<T: Scalar> Tile<T> {
         (Self { distribution, values: self.values.clone() }, origin)
     }
 
-    /// The piece of `shape` at `origin`, a multiple of it. Every thread must hold as much of it as of each other piece.
+    /// The piece of `shape` at `origin`, a multiple of it, which must lie inside. It can leave out registers, but no threads.
     #[track_caller]
     pub fn piece(&self, origin: [u32; 2], shape: [u32; 2]) -> Self {
         let is_inside = (0..2).all(|dim| {

@@ -43,7 +43,6 @@ pub(super) struct Chooser {
     l2_bytes: usize,
     /// For the portable tier, if TMA cannot take the patches.
     model: Model,
-    /// That of the transposed product.
     suits_tma: bool,
 }
 

@@ -9,6 +9,7 @@ use warploom_runtime::{Error, Result, ensure};
 /// The elements of A and B that a thread of dot products loads at once.
 const MOST_HELD: u32 = 160;
 
+/// The stages that narrow elastic tiles make room for, at most.
 const ELASTIC_STAGES: u32 = 12;
 
 const ELASTIC: &str = ",elastic";

@@ -71,19 +71,20 @@ unsafe fn multiply<T: Factor, F: Format<T>, I: Input<O>, O: Element>(
         b: declare(b, batches, orders[1], config.reads),
         orders,
     };
-    let (piece, destination) = (destination.piece(config), &destination.transposed(config.is_elastic));
+    let piece = destination.piece(config);
     // A tile that starts within a cache line of each row would be slow, and one within a block of scales wrong.
     let is_free = [0, 1].map(|dim| orders[dim] == ALONG_K[dim] && (dim == 0 || block.is_none()));
     let plain = (&loader as &dyn Any).downcast_ref::<Batches<T, T>>();
     if let Some(loader) = plain.filter(|_| config.is_elastic) {
         let tiles = tiles(Tiles::new(batches, [columns, rows]).starting_at([is_free[1].then_some(piece[0]), None]));
+        let destination = &destination.transposed(true);
         // SAFETY: the caller's promise.
         unsafe { Product { loader: &Swapped(loader), main_loop: &Direct::default(), tiles, destination }.run(config) };
     } else {
         let tiles = tiles(
             Tiles::new(batches, [rows, columns]).starting_at([0, 1].map(|dim| is_free[dim].then_some(piece[dim]))),
         );
-        let main_loop = &format.main_loop(scales, batches, k);
+        let (main_loop, destination) = (&format.main_loop(scales, batches, k), &destination);
         // SAFETY: the caller's promise.
         unsafe { Product { loader: &loader, main_loop, tiles, destination }.run(config) };
     }

@@ -29,7 +29,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
     pub(super) fn new(gemm: Gemm<T, I, O, F>, device: &Device) -> Result<Self> {
         let (model, types) =
             (Model::new(device, gemm.arithmetic(), &gemm.fusion)?, format!("{} to {}", gemm.format.name(), O::TYPE));
-        let choices = Choices::new(device, model.for_gemm(!gemm.problem.is_grouped), gemm.problem, &types)?;
+        let choices = Choices::new(device, model.for_gemm(gemm.problem.is_grouped), gemm.problem, &types)?;
         Ok(Self { launcher: Launcher::new(gemm, device), choices, workspace: Workspace::default() })
     }
 

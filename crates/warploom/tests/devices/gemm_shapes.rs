@@ -28,6 +28,7 @@ pub fn add(suite: &mut Suite) {
         impossible_batches_and_formulas_are_named
     );
     add!(suite.targets(&[Target::SM_90A]), elastic_tiles_are_right_for_any_row_count);
+    suite.host("gemm_shapes::each_candidate_for_the_shortest_k_compiles", each_candidate_for_the_shortest_k_compiles);
     for target in TIERS {
         add!(suite.gpu(target), larger_random_problems_are_right, composable_kernels_large_shapes_are_right);
     }
@@ -205,6 +206,18 @@ fn elastic_tiles_are_right_for_any_row_count(device: &Device) -> Outcome {
         (gemm("64x64x64,stages=3,band=1,warps=2x2,elastic").build(device).err(), "only the tiles of warpgroups"),
     ] {
         assert!(refusal.as_ref().is_some_and(|refusal| refusal.to_string().contains(reason)), "{reason}: {refusal:?}");
+    }
+    Ok(())
+}
+
+/// The blocks of a cluster cannot share a tile that is too shallow for them.
+fn each_candidate_for_the_shortest_k_compiles() -> Outcome {
+    let device = &Device::simulator();
+    for (size @ [m, ..], transposed) in [([512, 16, 8], [false, false]), ([2048, 3760, 16], [true, false])] {
+        let gemm = |config| Case { transposed, config, ..Case::new(size) }.gemm::<bf16>(|gemm| gemm).build(device);
+        for config in gemm(None)?.candidates(1, m)? {
+            gemm(Some(config))?.kernels(1, m).map_err(|error| format!("{config}: {error}"))?;
+        }
     }
     Ok(())
 }

@@ -169,6 +169,8 @@ fn misuse_is_refused() -> Outcome {
     refused("before `specialize`", |p, _| p.specialize(|| _ = p.ring(1), idle));
     refused("cannot `break`", |p, _| p.specialize(|| p.produce(|s| s.repeat(2, |_, _| when(some(), break_loop))), idle));
     refused("room of 2 to 3", |p, _| _ = p.elastic_tiles::<f32, f32>(4, [(SHAPE, Order::RowMajor); 2], 8.into()));
+    let elastic = |p: &Pipeline, x: &In<f32, 2>| p.ring(3).elastic_tiles::<f32, f32>(2, [(SHAPE, Order::RowMajor); 2], x.shape()[0]).0;
+    refused("another pipeline", |p, x| { let tiles = elastic(p, &x); p.specialize(|| (), |_, _| _ = p.acquire().tile(&tiles)) });
     refused("not 20", |p, _| p.set_producer_registers(20));
     refused("not 16", |_, _| (0..2).for_each(|_| _ = NamedBarriers::new(8, 64)));
     refused("not for 48", |_, _| _ = NamedBarriers::new(1, 48));

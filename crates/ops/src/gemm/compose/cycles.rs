@@ -171,7 +171,7 @@ impl Run<'_> {
         };
         // What the tiles' origins are multiples of.
         let unit = match operand {
-            _ if !self.model.is_gemm || !is_along_k || self.is_portable() => side,
+            _ if !self.model.is_ungrouped_gemm || !is_along_k || self.is_portable() => side,
             0 => PIECE_ROWS.into(),
             _ if config.is_elastic => 8.0,
             _ => f64::from(1 << (config.accumulator()[1] / self.model.gates).trailing_zeros().min(6)),

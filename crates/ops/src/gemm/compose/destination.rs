@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell};
 use std::collections::VecDeque;
 
 use warploom_runtime::lang::{
-    Accumulator, Distribution, Element, Out, Staging, Tile, Val, Var, WARP, WARPGROUP, spare_shared_bytes, when,
+    Accumulator, Distribution, Element, Out, Staging, Tile, Val, Var, WARP, WARPGROUP, fail, spare_shared_bytes, when,
 };
 
 use super::Work;
@@ -134,6 +134,9 @@ impl<S: Element, I: Input<O>, O: Element> Finish<S> for Destination<'_, S, I, O>
     }
 
     fn reserve(&self, config: Config) {
+        if config.is_elastic && !self.is_transposed {
+            fail("elastic tiles need a transposed destination");
+        }
         let [rows, columns] = config.accumulator();
         let shape @ [height, width] = Self::piece_shape(self.fusion, columns);
         let (line, pieces) = (width * size_of::<O>() as u32, rows / 64 * columns / self.gates() / width);
@@ -161,7 +164,7 @@ impl<S: Element, I: Input<O>, O: Element> Finish<S> for Destination<'_, S, I, O>
             let origin = work.unless_shared([origin[0] + down + row, origin[1] + column]);
             // Much of an elastic tile may be unused.
             let is_used = work.end.filter(|_| self.is_transposed).map_or(true.into(), |end| origin[1].lt(end));
-            Some((at, is_used, Cell::new(Some(self.fetch(work, origin, own.distribution())))))
+            Some((at, is_used, self.fetch(work, origin, own.distribution())))
         };
 
         // Of each 8 columns, a thread has 2 in each of 2 rows.
@@ -174,6 +177,8 @@ impl<S: Element, I: Input<O>, O: Element> Finish<S> for Destination<'_, S, I, O>
             while let Some(([row, column], is_used, piece)) = fetched.pop_front() {
                 let of_gate = |gate| sums.piece([row, gate * columns + column], shape).of_warp().0;
                 let store = |piece| self.store(piece, &Vec::from_iter((0..gates).map(of_gate)));
+                // A branch is traced once, but takes an `Fn`.
+                let piece = Cell::new(Some(piece));
                 when(is_used, || piece.take().into_iter().for_each(store));
                 // The sums just used have freed registers for the inputs of a later piece.
                 fetched.extend(fetch());

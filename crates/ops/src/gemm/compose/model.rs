@@ -94,8 +94,8 @@ pub struct Model {
     pub(super) out_bytes: u32,
     pub(super) aligned: bool,
     pub(super) depth: usize,
-    /// Whether its kernels can be elastic, and have tiles that stay inside the matrices.
-    pub(super) is_gemm: bool,
+    /// Whether its kernels can be elastic, and have tiles that stay inside the matrices along both axes.
+    pub(super) is_ungrouped_gemm: bool,
 }
 
 impl Model {
@@ -115,7 +115,7 @@ impl Model {
             out_bytes,
             aligned: true,
             depth: usize::MAX,
-            is_gemm: false,
+            is_ungrouped_gemm: false,
         })
     }
 
@@ -137,15 +137,15 @@ impl Model {
         Self { arithmetic: Arithmetic { orders: swapped(self.arithmetic.orders), ..self.arithmetic }, ..self }
     }
 
-    /// The same for the GEMM's own kernels, where they have no groups.
-    pub(in crate::gemm) fn for_gemm(self, is_gemm: bool) -> Self {
-        Self { is_gemm, ..self }
+    /// The same for the GEMM's own kernels.
+    pub(in crate::gemm) fn for_gemm(self, is_grouped: bool) -> Self {
+        Self { is_ungrouped_gemm: !is_grouped, ..self }
     }
 
     /// Whether its tiles can be elastic.
     pub(super) fn may_stretch(&self) -> bool {
         let is_along_k = self.arithmetic.orders[0] == Order::RowMajor;
-        self.is_gemm && self.arithmetic.is_plain && is_along_k && self.gates == 1 && !self.has_other_outputs()
+        self.is_ungrouped_gemm && self.arithmetic.is_plain && is_along_k && self.gates == 1 && !self.has_other_outputs()
     }
 
     /// Whether its epilogue has totals, or more outputs than one.

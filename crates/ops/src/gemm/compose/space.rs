@@ -6,6 +6,7 @@ use warploom_runtime::lang::{Consumers, Feature, Order, WARP};
 use warploom_runtime::{Result, ensure};
 
 use super::Model;
+use super::loader::swapped;
 use crate::gemm::format::ALONG_K;
 use crate::gemm::quantized::SLICE;
 use crate::gemm::{Config, Reads, Tier};
@@ -19,7 +20,9 @@ const CACHED: usize = 8 << 20;
 const HALF_SHARED: u32 = 104 << 10;
 const MOST_STAGES: u32 = 12;
 
+/// The width of an elastic tile is only a limit, so a few will do.
 const ELASTIC_WIDTHS: [u32; 6] = [32, 64, 128, 160, 192, 256];
+/// The first is for any tile, the next three for larger ones, and the rest where rows straddle cache lines too.
 const CLUSTERS: [[u32; 2]; 6] = [[1, 1], [2, 1], [1, 2], [2, 2], [4, 1], [1, 4]];
 
 /// The rows and columns of a tile, and the warps down and across it.
@@ -101,7 +104,7 @@ impl Model {
         Ok(config)
     }
 
-    /// Whether a configuration leaves the registers that the epilogue needs, and B can be cut into its strips.
+    /// Whether a configuration leaves the registers that the epilogue needs, and its operands can be cut as it asks.
     fn suits(&self, config: &Config) -> bool {
         let (cluster, [_, columns]) = (config.cluster(), config.accumulator());
         let (strip, line) = (
@@ -117,7 +120,16 @@ impl Model {
                     && (strip * self.arithmetic.b_bits / 8).is_multiple_of(1 << line.trailing_zeros().min(7))
             }
         };
-        config.sum_registers(self.sum_bytes()) <= self.room(config) && can_cut && self.check(*config).is_ok()
+        // The peers that share an operand which does not lie along K each fetch a part of its depth.
+        let orders = if config.is_elastic { swapped(self.arithmetic.orders) } else { self.arithmetic.orders };
+        let can_share = |operand: usize| {
+            orders[operand] == ALONG_K[operand] || config.tile[2].is_multiple_of(8 * cluster[1 - operand])
+        };
+        config.sum_registers(self.sum_bytes()) <= self.room(config)
+            && can_cut
+            && can_share(0)
+            && can_share(1)
+            && self.check(*config).is_ok()
     }
 
     /// The registers that a thread's sums may take before it spills.
@@ -155,10 +167,9 @@ impl Model {
             }
             configs.retain(|config| config.stages >= 3);
             configs.dedup();
-            // Its width is only a limit, so a few will do. All of M runs at once on each part of B.
-            let may_stretch = |config: &&Config| config.teams() == 1 && ELASTIC_WIDTHS.contains(&config.tile[1]);
-            let elastic =
-                configs.iter().filter(may_stretch).map(|&config| Config { is_elastic: true, band: 1, ..config });
+            // With a band of one, all of M runs at once on each part of B.
+            let is_limit = |config: &&Config| config.teams() == 1 && ELASTIC_WIDTHS.contains(&config.tile[1]);
+            let elastic = configs.iter().filter(is_limit).map(|&config| Config { is_elastic: true, band: 1, ..config });
             configs.extend(Vec::from_iter(elastic.filter(|_| self.may_stretch())));
             // With a step or two, it pays to start soon, and to have many blocks at their stores.
             if self.depth <= 2 * line as usize {
@@ -229,7 +240,7 @@ impl Model {
     /// The tiles for Hopper, each with who multiplies it.
     fn hopper_tiles(&self, line: u32) -> Vec<([u32; 3], Tier)> {
         // Rows that straddle cache lines take more requests, which it pays to share more widely.
-        let (mut tiles, straddles) = (Vec::new(), self.is_gemm && !self.depth.is_multiple_of(line as usize));
+        let (mut tiles, straddles) = (Vec::new(), self.is_ungrouped_gemm && !self.depth.is_multiple_of(line as usize));
         for columns in [16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256] {
             for (rows, warpgroups, teams) in
                 [(64, 1, 1), (64, 1, 2), (128, 2, 1), (128, 1, 2), (192, 3, 1), (256, 2, 1)]

@@ -1,6 +1,8 @@
 //! The scheduler: the tiles of each batch, of each part of K, or of each group of rows, as one list.
 
-use warploom_runtime::lang::{DeviceIterator, In, MAX_EXTENT, Schedule, Tiling, Val, require, resident_blocks, when};
+use warploom_runtime::lang::{
+    DeviceIterator, In, MAX_EXTENT, Schedule, Tiling, Val, fail, require, resident_blocks, when,
+};
 
 use crate::gemm::Config;
 
@@ -24,7 +26,7 @@ pub struct Work {
     pub part: Val<u32>,
     /// Its first row and column.
     pub origin: [Val<u32>; 2],
-    /// The row of the output at which it ends early, as with its group.
+    /// The row of the output at which it ends early: with its group, or where it is elastic.
     pub end: Option<Val<u32>>,
     /// Along each axis on which it may overlap other tiles.
     limits: [Option<Limit>; 2],
@@ -100,6 +102,13 @@ pub(super) struct Dealt<'a> {
 impl Tiles {
     /// Those of so many outputs of one shape.
     pub fn new(batches: Val<u32>, shape: [Val<u32>; 2]) -> Self {
+        // Even the last tile then ends within the coordinates that a view has.
+        let limit = MAX_EXTENT - 1024;
+        require(
+            shape[0].max(shape[1]).le(limit),
+            "an output of {} by {} has a side past {}",
+            &[&shape[0], &shape[1], &limit],
+        );
         Self { batches, shape, parts: 1.into(), groups: None, units: [None; 2] }
     }
 
@@ -134,6 +143,9 @@ impl Tiles {
             let unit = self.units[dim].filter(|_| persistent).unwrap_or(sides[dim]);
             Cut::new(self.shape[dim], sides[dim].into(), [unit, sides[dim]], cluster[dim])
         };
+        if stretch.is_some() && self.groups.is_some() {
+            fail("elastic tiles cannot have groups");
+        }
         let counts = match &self.groups {
             Some(table) => [table.shape()[0], cluster[0].into(), 1.into()],
             None => [self.batches, self.parts, cut(0).count],
