@@ -250,8 +250,9 @@ fn the_output_can_be_updated_in_place(device: &Device) -> Outcome {
     let gemm =
         Gemm::<bf16>::new(n, k).epilogue(|acc: Tile<f32>, old: Current<bf16>| (acc + old.load().cast()).cast::<bf16>());
     // Where tiles overlap, only one of them may add to the output.
-    for (config, lie) in with_elastic(device).into_iter().flat_map(|it| [(it, Lie::Dense), (it, Lie::Shifted)]) {
-        let plan = gemm.clone().config(config).build(device)?;
+    let configs = with_elastic(device).into_iter().map(Some).chain([None]);
+    for (config, lie) in configs.flat_map(|it| [(it, Lie::Dense), (it, Lie::Shifted)]) {
+        let plan = config.into_iter().fold(gemm.clone(), Gemm::config).build(device)?;
         let [a, b, mut out] = [[m, k], [k, n], [m, n]].map(|shape| Matrix::<bf16>::random(stream, shape, lie, rng));
         plan.run(stream, a.view(), b.view(), (), out.view_mut())?;
         let reference =
