@@ -24,7 +24,7 @@ pub trait Problem: Send + Sync {
 
     /// The bytes that a run must read and write.
     fn bytes(&self, tensors: &Tensors) -> usize {
-        tensors.input_bytes().saturating_add(tensors.output_bytes())
+        tensors.bytes()
     }
 
     /// The arithmetic of a run, if that is what takes its time.
@@ -169,6 +169,10 @@ impl Tensors {
         self.outputs
             .iter()
             .fold(0, |bytes, spec| bytes.saturating_add(spec.bytes()))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.input_bytes().saturating_add(self.output_bytes())
     }
 
     pub fn has_no_output(&self) -> bool {

@@ -73,6 +73,11 @@ pub fn axis(flag: &str, axis: isize, shape: &[usize]) -> Result<usize> {
     Ok(axis.rem_euclid(rank) as usize)
 }
 
+/// See [`Lines::reads`].
+pub fn reads_of(line_bytes: usize) -> usize {
+    1 + usize::from(line_bytes > 256 << 10)
+}
+
 /// A tensor as lines: the elements of one differ only along some axes.
 pub struct Lines {
     /// The extents of the other axes.
@@ -125,6 +130,17 @@ impl Lines {
     pub fn indices(&self, line: usize) -> impl Iterator<Item = usize> {
         let first = self.index(line, 0);
         (0..self.length()).map(move |at| first + self.offset(at))
+    }
+
+    /// How often an operator reads elements of this size if it must see all of a line before it writes any:
+    /// twice where a line, with those that share its sectors, is more than a multiprocessor's registers.
+    pub fn reads(&self, element_bytes: usize) -> usize {
+        const SECTOR_BYTES: usize = 32;
+        let axes = self.inner.iter().zip(&self.inner_strides).rev();
+        let extend = |piece, (&extent, &stride)| if stride == piece { piece * extent } else { piece };
+        let piece_bytes = axes.fold(1, extend) * element_bytes;
+        let sharers = (SECTOR_BYTES / piece_bytes.max(1)).min(self.count()).max(1);
+        reads_of(self.length().saturating_mul(element_bytes * sharers))
     }
 
     /// The line that the element with an index is in.

@@ -8,6 +8,7 @@ use crate::rows::{Mode, RowKernel};
 use crate::{Launcher, Operand};
 
 /// Copies tensors as part of another operator's run.
+#[derive(Debug)]
 pub(crate) struct Copier(RowKernel);
 
 impl Copier {

@@ -370,15 +370,6 @@ impl<'a> Operand<'a> {
         part
     }
 
-    /// The same elements in reverse order along an axis, whose stride is then negative, and wraps.
-    /// Only the row kernel, which computes its own addresses, takes such an operand.
-    pub(crate) fn flip(mut self, axis: usize) -> Self {
-        self.address = self
-            .slice(axis, self.shape[axis].saturating_sub(1)..self.shape[axis])
-            .address;
-        self.strides[axis] = self.strides[axis].wrapping_neg();
-        self
-    }
 
     /// Splits an axis into whole groups of `inner` elements, which are along the axis after it.
     pub(crate) fn split(self, axis: usize, inner: usize) -> Self {

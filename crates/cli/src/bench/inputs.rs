@@ -120,7 +120,7 @@ pub struct Inputs {
 
 impl Inputs {
     pub(super) fn new(problem: &dyn Problem, tensors: Tensors) -> Result<Self> {
-        let bytes = tensors.input_bytes().saturating_add(tensors.output_bytes());
+        let bytes = tensors.bytes();
         let values: Option<Vec<_>> = (bytes <= MAX_BYTES_AHEAD)
             .then(|| Values::of(&tensors).into_iter().collect())
             .flatten();

@@ -48,6 +48,9 @@ pub struct Options {
     /// Take fewer rounds, with shorter pauses: for a first look at many configurations
     #[arg(long, global = true)]
     quick: bool,
+    /// Run on the same tensors each time, so that those which fit stay in the L2 cache
+    #[arg(long, global = true)]
+    cached: bool,
     /// What each is timed beside [default: best, and with --random a copy]
     #[arg(long, global = true)]
     baseline: Option<Rival>,
@@ -66,7 +69,9 @@ impl Options {
             return Ok((names(&workloads), Ok(())));
         }
 
-        let results = measure_all(&Timer::new(device.clone(), self.quick)?, &workloads, rival);
+        let timer = Timer::new(device.clone(), self.quick)?;
+        let timer = if self.cached { timer.cached() } else { timer };
+        let results = measure_all(&timer, &workloads, rival);
         let summary = Summary::of(&results.rows).filter(|_| is_random);
         let (mut report, outcome) = results.report(&device)?;
         if let Some(summary) = summary {

@@ -116,7 +116,7 @@ fn attempt(
         let tensors = workload.tensors_to_check().ok()?;
         let bytes = workload.problem.bytes(&tensors) as f64;
         if range.contains(&bytes) {
-            let held = tensors.input_bytes().saturating_add(tensors.output_bytes());
+            let held = tensors.bytes();
             let operations = workload.problem.operations().unwrap_or(0.0);
             let is_modest = held as f64 <= 8.0 * range.end() && operations <= MAX_INTENSITY * bytes;
             return is_modest.then_some(workload);

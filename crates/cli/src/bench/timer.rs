@@ -77,12 +77,19 @@ impl Timer {
         })
     }
 
+    /// The same with one set of tensors, which then stay in the cache if they fit.
+    pub fn cached(mut self) -> Self {
+        self.effort.sets = 1;
+        self
+    }
+
     /// How many sets of tensors of so many bytes keep each other out of the cache.
     pub fn set_count(&self, bytes: usize) -> usize {
         self.l2_bytes.map_or(1, |l2_bytes| {
             (2 * l2_bytes)
                 .div_ceil(bytes.max(1))
-                .clamp(2, self.effort.sets)
+                .max(2)
+                .min(self.effort.sets)
         })
     }
 

@@ -65,6 +65,12 @@ impl Problem for CrossEntropy {
             .output_if(self.has_gradient, self.ty, &self.shape))
     }
 
+    fn bytes(&self, tensors: &Tensors) -> usize {
+        let reads = Lines::new(&self.shape, &[self.axis]).reads(self.ty.bytes() as usize);
+        let again = (reads - 1) * usize::from(self.has_gradient) * tensors.inputs[0].0.bytes();
+        tensors.bytes().saturating_add(again)
+    }
+
     fn plan(&self, device: &Device) -> Result<Plan> {
         let axis = self.axis as isize;
         let has_gradient = self.has_gradient;

@@ -212,7 +212,7 @@ impl Problem for Indexed {
 
     fn bytes(&self, tensors: &Tensors) -> usize {
         match self.kind {
-            Kind::ScatterAdd => tensors.input_bytes().saturating_add(tensors.output_bytes()),
+            Kind::ScatterAdd => tensors.bytes(),
             _ => 2 * Spec::new(self.ty, &self.moved).bytes() + tensors.inputs[1].0.bytes(),
         }
     }

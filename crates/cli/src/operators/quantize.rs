@@ -127,6 +127,12 @@ impl Problem for Quantize {
             .output(Type::F32, &self.scales))
     }
 
+    fn bytes(&self, tensors: &Tensors) -> usize {
+        let block_bytes = shape::count(&self.block(0).1).saturating_mul(self.types[0].bytes() as usize);
+        let again = (shape::reads_of(block_bytes) - 1) * tensors.input_bytes();
+        tensors.bytes().saturating_add(again)
+    }
+
     fn plan(&self, device: &Device) -> Result<Plan> {
         let sides = self.sides.clone();
         with_type!(self.types[0], T in [bf16, f16, f32] => with_type!(self.types[1], Q in [e4m3, e5m2, i8] => {

@@ -4,28 +4,18 @@
 use std::marker::PhantomData;
 
 use warploom_runtime::lang::ir::Type;
-use warploom_runtime::lang::{Float, Scalar, Val};
+use warploom_runtime::lang::Scalar;
 use warploom_runtime::{Device, Result, Stream, ensure};
 
+use super::backward_kernels::{
+    ALONG_X, COMOMENTS, GRADIENT, Kernels, OUT, PARAMETERS, PROJECTIONS, SLOTS, STATISTICS, WEIGHT, X,
+};
 use super::problem::{Kind, Lines};
-use super::statistics::{Statistics, WORDS, share};
 use super::{NAME, Norm};
-use crate::reduce::{Reducer, SecondPass, Steps};
-use crate::rows::{Axes, Dims, Item, Mode, Operand, Pressure, Problem, Row, RowKernel};
+use crate::rows::{Axes, Dims, Operand, Problem};
 use crate::source::{Input, Output};
 use crate::types::with_type;
 use crate::{Activation, Launcher, Real, Sink, Source};
-
-// The slots.
-const X: usize = 0;
-const GRADIENT: usize = 1;
-const STATISTICS: usize = 2;
-const WEIGHT: usize = STATISTICS + WORDS;
-const OUT: usize = WEIGHT + 1;
-/// Where a line is not taken whole: the means of the gradient times the normalised `x`, and of the
-/// gradient.
-const PROJECTIONS: usize = OUT + 1;
-const SLOTS: usize = PROJECTIONS + 2;
 
 /// Where the gradients go.
 #[must_use]
@@ -62,33 +52,11 @@ impl<'a, T> Gradients<'a, T> {
     }
 }
 
+type Slots<'a> = [Option<Operand<'a>>; SLOTS];
+
 /// The backward pass of a [`Norm`] on a device.
 #[derive(Debug)]
 pub struct Backward<T>(Kernels, PhantomData<fn(T)>);
-
-#[derive(Debug)]
-struct Kernels {
-    norm: Norm,
-    /// The type that sums are in.
-    wide: Type,
-    by_line: RowKernel,
-    /// Sums the gradient times the normalised `x`, and the gradient, each times any weight. Without
-    /// statistics, its inputs are earlier such sums. Its outputs are the two sums, the same times a
-    /// factor, and that factor.
-    sums: Reducer,
-    moments: Reducer,
-    by_element: SecondPass,
-}
-
-fn weighted<W: Float>(item: Item, value: Val<W>) -> Val<W> {
-    item.optional::<W>(WEIGHT)
-        .map_or(value, |weight| value * weight)
-}
-
-/// Those that an earlier kernel has found.
-fn saved<W: Float>(item: Item) -> Statistics<W> {
-    item.get(STATISTICS)
-}
 
 impl Norm {
     /// A plan for its backward pass. It must have no activation, whose gradient the caller applies
@@ -108,87 +76,7 @@ impl Norm {
             "the backward pass does not go through {:?}",
             self.activation
         );
-        Ok(with_type!(wide, W: Real => self.gradients_in::<W>(device)))
-    }
-
-    fn gradients_in<W: Float>(self, device: &Device) -> Kernels {
-        let read = |item: Item, slot| item.read::<W>(slot);
-        let normalized = move |item: Item, statistics| self.normalized(read(item, X), statistics);
-        // What is left of a gradient without its parts along the normalised `x` and along the mean.
-        let project = move |item: Item,
-                            statistics: Statistics<W>,
-                            gradient: Val<W>,
-                            (along_x, along_mean): (Val<W>, Val<W>)| {
-            let centered = if self.kind == Kind::Rms {
-                gradient
-            } else {
-                gradient - along_mean
-            };
-            statistics.over_deviation(normalized(item, statistics).mul_add(-along_x, centered))
-        };
-
-        let by_line = RowKernel::new(NAME, device, Mode::Passes(Pressure::High), 2, move |row| {
-            let (statistics, gradient) = (
-                self.statistics(self.moments(row, |item| read(item, X))),
-                |item: Item| weighted::<W>(item, read(item, GRADIENT)),
-            );
-            row.set(STATISTICS, 0, statistics);
-            let (along_x, along_mean) = row.reduce(
-                (Val::default(), Val::default()),
-                |a, b| (a.0 + b.0, a.1 + b.1),
-                |item| {
-                    (
-                        gradient(item) * normalized(item, statistics),
-                        gradient(item),
-                    )
-                },
-            );
-            let share = share::<W>(row);
-            let projections = (along_x * share, along_mean * share);
-            row.each(|item| {
-                item.write(OUT, project(item, statistics, gradient(item), projections))
-            });
-        });
-        let terms = move |item: Item| {
-            let gradient = read(item, GRADIENT);
-            let along_x = match item.optional::<W>(STATISTICS) {
-                Some(_) => gradient * normalized(item, saved::<W>(item)),
-                None => read(item, X),
-            };
-            (weighted(item, along_x), weighted(item, gradient))
-        };
-        let finish = |row: &Row, first: usize, (along_x, along_mean): (Val<W>, Val<W>)| {
-            let factor = row.read::<W>(first + 4, 0);
-            let outputs = [along_x, along_mean, along_x * factor, along_mean * factor];
-            for (slot, value) in (first..).zip(outputs) {
-                row.write(slot, 0, value);
-            }
-        };
-        let sums = Steps::new(
-            Default::default,
-            terms,
-            |a, b| (a.0 + b.0, a.1 + b.1),
-            finish,
-        );
-        let by_element = SecondPass::new(NAME, device, 2, move |row| {
-            row.each(|item| {
-                let project = |of| project(item, saved::<W>(item), of, item.get(PROJECTIONS));
-                // Batch norm's weight is the same all along a line, so its projections have none.
-                let result = match self.kind {
-                    Kind::Batch => weighted(item, project(read(item, GRADIENT))),
-                    _ => project(weighted(item, read(item, GRADIENT))),
-                };
-                item.write(OUT, result);
-            });
-        });
-        Kernels {
-            norm: self,
-            wide: W::TYPE,
-            by_line,
-            sums: Reducer::new(NAME, device, [2, OUT], sums),
-            moments: self.reducer(device, |item| item.read::<W>(X)),
-            by_element,
-        }
+        Ok(with_type!(wide, W: Real => Kernels::new::<W>(self, device)))
     }
 }
 
@@ -230,7 +118,7 @@ impl Kernels {
     ) -> Result<()> {
         let (x, is_in_place) = (x.apart(NAME, "x")?, gradient.is_in_place());
         let lines = self.norm.lines(&x.shape)?;
-        let mut slots: [Option<Operand>; SLOTS] = Default::default();
+        let mut slots: Slots = Default::default();
         slots[X] = Some(lines.full("x", x)?);
         slots[GRADIENT] = Some(lines.full("the gradient", gradient.or(NAME, &of_x)?)?);
         slots[WEIGHT] = weight
@@ -246,12 +134,16 @@ impl Kernels {
         let parameters = [of_weight, of_bias];
         self.by_line.run_with(workspace, stream, &mut |launcher| {
             let problem = Problem::new(NAME, &lines.shape, Some(lines.line), 0, &slots)?;
+            let is_by_column = matches!(self.norm.kind, Kind::Layer | Kind::Rms);
+            let partial_sums = self.by_line.partial_sums(&problem);
             if !self.norm.is_fused(&self.by_line, &problem) {
-                self.in_passes(launcher, &lines, slots.clone(), &parameters)
-            } else if parameters.iter().any(Option::is_some) {
-                self.by_lines(launcher, &lines, slots.clone(), &parameters, is_in_place)
-            } else {
+                self.in_passes(launcher, &lines, &slots, &parameters)
+            } else if parameters.iter().all(Option::is_none) {
                 self.by_line.launch_parts(launcher, problem, 1)
+            } else if let Some(count) = partial_sums.filter(|_| is_by_column) {
+                self.in_one_pass(launcher, &lines, &slots, &parameters, count)
+            } else {
+                self.by_lines(launcher, &lines, &slots, &parameters, is_in_place)
             }
         })
     }
@@ -268,19 +160,33 @@ impl Kernels {
         Ok(())
     }
 
-    /// Launches [`Self::sums`]. Any `means` are over `count` elements.
-    fn sum(
+    /// One kernel takes each line whole, and leaves so many partial sums of the `parameters`' gradients.
+    fn in_one_pass(
         &self,
         launcher: &mut Launcher,
-        (shape, axes): (&[usize], Axes),
-        [inputs, sums, means]: [&[Option<Operand>]; 3],
+        lines: &Lines,
+        slots: &Slots,
+        parameters: &[Option<Operand>; 2],
         count: usize,
     ) -> Result<()> {
-        let mut inputs = inputs.to_vec();
-        inputs.resize(OUT, None);
-        let factor = Operand::scalar((count as f64).recip().to_constant());
-        let outputs = [sums, means, &[Some(factor)]].concat();
-        self.sums.launch(launcher, shape, axes, &inputs, &outputs)
+        let mut shape = lines.line.only(&lines.shape);
+        shape.insert(0, count);
+        let mut partials = [None, None];
+        let mut slots = slots.clone();
+        for index in (0..2).filter(|&index| parameters[index].is_some()) {
+            let partial = Operand::in_workspace(launcher, self.wide, &shape)?;
+            slots[PARAMETERS + index] = Some(partial.clone().free(0, None).squeeze(0));
+            partials[index] = Some(partial);
+        }
+        let mut problem = Problem::new(NAME, &lines.shape, Some(lines.line), 0, &slots)?;
+        problem.first_sum = Some(PARAMETERS);
+        self.by_line.launch_parts(launcher, problem, 1)?;
+
+        let [of_weight, of_bias] = partials;
+        let mut terms = vec![of_weight.clone().or(of_bias.clone()), of_bias.or(of_weight)];
+        terms.resize(WEIGHT, None);
+        let first = Axes::from_fn(1, |_| true);
+        self.sums.launch(launcher, &shape, first, &terms, parameters)
     }
 
     /// One kernel takes each line whole, and saves its statistics for the gradients of the `parameters`.
@@ -288,7 +194,7 @@ impl Kernels {
         &self,
         launcher: &mut Launcher,
         lines: &Lines,
-        slots: [Option<Operand>; SLOTS],
+        slots: &Slots,
         parameters: &[Option<Operand>; 2],
         is_in_place: bool,
     ) -> Result<()> {
@@ -305,65 +211,67 @@ impl Kernels {
             first[OUT].take_if(|_| is_in_place);
             self.by_line.launch_rows(launcher, shape, line, &first)?;
         }
-        let slots_of_sums = [&slots[..WEIGHT], parameters, &[None, None]];
-        self.sum(launcher, (shape, lines.unweighted()), slots_of_sums, 1)?;
+        self.sums.launch(launcher, shape, lines.unweighted(), &slots[..WEIGHT], parameters)?;
         match is_in_place && !is_empty {
             true => self.by_line.launch_rows(launcher, shape, line, &slots),
             false => Ok(()),
         }
     }
 
-    /// The statistics, the sums and the gradient of `x` each take a pass across the device.
+    /// The lines are reduced across the device, and then go element by element.
     fn in_passes(
         &self,
         launcher: &mut Launcher,
         lines: &Lines,
-        slots: [Option<Operand>; SLOTS],
+        slots: &Slots,
         parameters: &[Option<Operand>; 2],
     ) -> Result<()> {
-        let (shape, line) = (&lines.shape[..], lines.line);
+        let (shape, line, unweighted) = (&lines.shape[..], lines.line, lines.unweighted());
+        // A group is first reduced by channel, which also serves the parameters.
+        let by_channel = Axes::from_fn(shape.len(), |axis| {
+            line.contains(axis) && unweighted.contains(axis)
+        });
+        let is_grouped = matches!(self.norm.kind, Kind::Group(_));
+        let reduced = if is_grouped { by_channel } else { line };
+        let summaries = reduced.without(shape);
         let mut slots = slots.clone();
-        let per_line = line.without(shape);
-        self.reserve(launcher, &mut slots[STATISTICS..WEIGHT], &per_line)?;
-        self.reserve(launcher, &mut slots[PROJECTIONS..], &per_line)?;
-        let x = [slots[X].clone(), None];
-        self.moments
-            .launch(launcher, shape, line, &x, &slots[STATISTICS..WEIGHT])?;
-        self.by_element
-            .expand(launcher, shape, line, &mut slots[..WEIGHT])?;
+        self.reserve(launcher, &mut slots[STATISTICS..WEIGHT], &summaries)?;
+        self.reserve(launcher, &mut slots[PROJECTIONS..COMOMENTS], &summaries)?;
 
-        let none: &[_] = &[None, None];
-        let count = line.count(shape);
-        let unweighted = lines.unweighted();
-        let projections = &slots[PROJECTIONS..];
-        let mut terms = slots[..OUT].to_vec();
-        if self.norm.kind == Kind::Batch {
-            let all = [&terms[..WEIGHT], parameters, projections];
-            self.sum(launcher, (shape, line), all, count)?;
-            return self.by_element.launch(launcher, shape, line, OUT, &slots);
+        let mut inputs = slots[..OUT].to_vec();
+        inputs[STATISTICS..WEIGHT].fill(None);
+        let mut outputs = slots.clone();
+        outputs[..STATISTICS].fill(None);
+        outputs[WEIGHT..PROJECTIONS].fill(None);
+        let has_parameters = parameters.iter().any(Option::is_some);
+        match self.norm.kind {
+            Kind::Batch => {
+                inputs[WEIGHT] = None;
+                outputs[PARAMETERS..].clone_from_slice(parameters);
+                self.comoments.launch(launcher, shape, line, &inputs, &outputs)?;
+            }
+            Kind::Layer | Kind::Rms => {
+                self.comoments.launch(launcher, shape, line, &inputs, &outputs)?;
+                if has_parameters {
+                    self.sums.launch(launcher, shape, unweighted, &slots[..WEIGHT], parameters)?;
+                }
+            }
+            Kind::Group(_) => {
+                outputs[WEIGHT] = inputs[WEIGHT].take();
+                self.reserve(launcher, &mut outputs[COMOMENTS..PARAMETERS], &summaries)?;
+                let mut of_channels = Slots::default();
+                of_channels[COMOMENTS..ALONG_X].clone_from_slice(&outputs[COMOMENTS..ALONG_X]);
+                self.comoments.launch(launcher, shape, by_channel, &inputs, &of_channels)?;
+                // Any slot of theirs can lead.
+                outputs[X] = outputs[COMOMENTS].clone();
+                self.by_group.launch_rows(launcher, &summaries, line, &outputs)?;
+                if has_parameters {
+                    let mut terms = vec![outputs[ALONG_X].clone(), outputs[COMOMENTS].clone()];
+                    terms.resize(WEIGHT, None);
+                    self.sums.launch(launcher, &summaries, unweighted, &terms, parameters)?;
+                }
+            }
         }
-        let mut summed = Dims::from(shape);
-        if let Kind::Group(_) = self.norm.kind {
-            // Both further sums go over each channel's pixels, which one pass does for the two.
-            let pixels = Axes::from_fn(shape.len(), |axis| {
-                line.contains(axis) && unweighted.contains(axis)
-            });
-            summed = pixels.without(shape);
-            terms[..WEIGHT].fill(None);
-            self.reserve(launcher, &mut terms[..STATISTICS], &summed)?;
-            let by_channel = [&slots[..WEIGHT], &terms[..STATISTICS], none];
-            self.sum(launcher, (shape, pixels), by_channel, 1)?;
-        }
-        if parameters.iter().any(Option::is_some) {
-            let of_parameters = [&terms[..WEIGHT], parameters, none];
-            self.sum(launcher, (&summed, unweighted), of_parameters, 1)?;
-        }
-        self.sum(
-            launcher,
-            (&summed, line),
-            [&terms, none, projections],
-            count,
-        )?;
-        self.by_element.launch(launcher, shape, line, OUT, &slots)
+        self.by_element.launch(launcher, shape, reduced, OUT, &slots)
     }
 }

@@ -15,6 +15,8 @@
 //! ```
 
 mod backward;
+mod backward_kernels;
+mod comoments;
 mod extras;
 mod forward;
 mod problem;

@@ -4,6 +4,7 @@ use warploom_runtime::Device;
 use warploom_runtime::lang::ir::Type;
 use warploom_runtime::lang::{Float, Val};
 
+use super::comoments::Comoments;
 use super::problem::Kind;
 use super::{NAME, Norm};
 use crate::Values;
@@ -45,6 +46,12 @@ impl<W: Float> Statistics<W> {
     /// `x / √(variance + eps)`, which may be finite where the divisor's inverse is not.
     pub(super) fn over_deviation(&self, x: Val<W>) -> Val<W> {
         scaled(x * self.scale, self.unit)
+    }
+
+    /// The sum of some of the line's normalised elements, each times its gradient.
+    pub(super) fn along_x(&self, some: Comoments<W>) -> Val<W> {
+        let sum = some.product_about(self.mean, self.unit) * self.scale;
+        some.moments.count.eq(Val::default()).select(Val::default(), sum)
     }
 }
 
@@ -139,6 +146,14 @@ impl Norm {
         }
     }
 
+    /// Those of one element.
+    pub(super) fn moments_of<W: Float>(&self, x: Val<W>) -> Moments<W> {
+        match self.kind {
+            Kind::Rms => Moments::about_zero(x),
+            _ => Moments::of(x),
+        }
+    }
+
     /// The reduction of `value`s, which read the first two slots, to their statistics, their mean
     /// and their variance.
     pub(super) fn reducer<W: Float>(self, device: &Device, value: fn(Item) -> Val<W>) -> Reducer {
@@ -154,15 +169,10 @@ impl Norm {
             );
         };
         let is_rms = self.kind == Kind::Rms;
-        let of_one = if is_rms {
-            Moments::about_zero
-        } else {
-            Moments::of
-        };
         let of_run = move |items: &[Item]| {
             Moments::of_run(&Vec::from_iter(items.iter().copied().map(value)), is_rms)
         };
-        let lift = move |item: Item| of_one(value(item));
+        let lift = move |item: Item| self.moments_of(value(item));
         let steps = Steps::new(Moments::default, lift, Moments::combine, finish).by_runs(of_run);
         Reducer::new(
             NAME,

@@ -145,7 +145,7 @@ impl<T: Real, O: Element> Reduction<T, O> for Mean {
 
 /// Whether `a` comes before `b`, each with its place: NaN first, then by value, and of equals the
 /// earlier.
-pub(crate) fn precedes<W: Element, P: Integer>(
+fn precedes<W: Element, P: Integer>(
     greatest: bool,
     a: (Val<W>, Val<P>),
     b: (Val<W>, Val<P>),

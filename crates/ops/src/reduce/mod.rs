@@ -13,7 +13,7 @@ mod two_pass;
 use std::marker::PhantomData;
 
 pub use kinds::{AbsMax, ArgMax, ArgMin, IgnoreNan, L1, Max, Mean, Min, Product, Reduction, Sum};
-pub(crate) use kinds::{extreme, mean_of, precedes, shrunk};
+pub(crate) use kinds::{extreme, mean_of, shrunk};
 pub(crate) use moments::{Moments, inverse, leeway, scaled, unit_for};
 pub(crate) use reducer::Reducer;
 pub use scan::PrefixSum;

@@ -14,19 +14,24 @@ use crate::{Launcher, WorkspaceRef};
 
 /// The blocks for each multiprocessor that keep memory busy, and are all resident at once.
 const BLOCKS_PER_SM: usize = 4;
-/// The fewest elements that are worth a block of their own.
-const MIN_ELEMENTS: usize = 1 << 15;
+/// The fewest bytes that are worth a block of their own. One with many rows leaves many states, so
+/// it takes twice as much.
+const MIN_BYTES: usize = 16 << 10;
 /// The words of state that a thread keeps, for all the rows that it reduces together.
-const STATE_WORDS: usize = 20;
+const STATE_WORDS: usize = 28;
 /// A line is in *short pieces* if each has fewer bytes than this, and there are at least so many.
 const SHORT_PIECE_BYTES: usize = 512;
 const MIN_PIECES: usize = 64;
+/// A smaller tensor is not worth a second kernel for that.
+const MIN_ELEMENTS: usize = 1 << 15;
 
 /// Into how many parts each line of a problem should be cut.
-pub(super) fn parts_for(problem: &Problem, device: &Device) -> usize {
+fn parts_for(problem: &Problem, device: &Device) -> usize {
     let side_by_side = problem.rows_per_block(Mode::Parts);
     let blocks = problem.rows().div_ceil(side_by_side).max(1);
-    let most = problem.width().saturating_mul(side_by_side) / MIN_ELEMENTS;
+    let bytes = problem.width().saturating_mul(side_by_side * problem.lead_bytes());
+    // Two parts would save less time than the second kernel takes.
+    let most = Some(bytes / MIN_BYTES / side_by_side.min(2)).filter(|&most| most > 3).unwrap_or(1);
     (BLOCKS_PER_SM * device.sm_count() as usize / blocks)
         .min(most)
         .max(1)

@@ -6,10 +6,8 @@ use warploom_runtime::lang::ir::Type;
 use warploom_runtime::lang::{Element, Scalar, Val};
 use warploom_runtime::{Device, Result, Stream};
 
-use super::reducer::parts_for;
-use crate::rows::{
-    Axes, Item, Mode, Monoid, Operand, Problem, Row, RowGroup, RowKernel, Values, Word,
-};
+use crate::copier::Copier;
+use crate::rows::{Axes, Item, Mode, Monoid, Operand, Problem, RowGroup, RowKernel, Values, Word, statuses};
 use crate::source::{Input, Output};
 use crate::types::with_type;
 use crate::{Number, Sink, Source};
@@ -17,6 +15,9 @@ use crate::{Number, Sink, Source};
 const NAME: &str = "prefix_sum";
 /// The most rows that a thread sums together.
 const TOGETHER: usize = 8;
+
+/// What a block has of a long line, counted as sums.
+const PART_BYTES: usize = 32 << 10;
 
 /// The running sums of `T`s along an axis, kept in [`Number::Wide`] and each rounded once to `O`.
 #[derive(Debug)]
@@ -53,34 +54,21 @@ impl<T: Number, O: Element> PrefixSum<T, O> {
     }
 }
 
-/// Its slots are the input, the output, and what each part starts from.
+/// Its slots are the input, the output, and the statuses of any parts.
 fn scan<W: Element>(group: &RowGroup, inclusive: bool) {
-    let start = |row: Row| match row.has(2) {
-        true => row.get::<Val<W>>(2, row.part()).words(),
-        false => Val::<W>::default().words(),
+    let sum = Monoid::new(Val::<W>::default(), |a, b| a + b);
+    let term = |item: Item| item.read::<W>(0).words();
+    let starts = if group.rows().all(|row| row.has(2)) {
+        let totals = group.reduce(group.all(), &sum, &|run| sum.of_items(run, &term));
+        group.look_back(&sum, totals)
+    } else {
+        sum.identity.repeat(group.all().len())
     };
     let write = |item: Item, before: &[Word], own: &[Word]| {
         let [before, own] = [before, own].map(Val::<W>::of);
         item.write(1, if inclusive { before + own } else { before });
     };
-    let starts = group.rows().flat_map(start).collect();
-    group.scan(group.all(), starts, &sum::<W>(), &term::<W>, &write);
-}
-
-fn total<W: Element>(group: &RowGroup) {
-    let sum = sum::<W>();
-    let totals = group.reduce(group.all(), &sum, &|run| sum.of_items(run, &term::<W>));
-    for (row, total) in group.rows().zip(totals) {
-        row.set_words(1, row.part(), &[total]);
-    }
-}
-
-fn sum<W: Element>() -> Monoid<'static> {
-    Monoid::new(Val::<W>::default(), |a, b| a + b)
-}
-
-fn term<W: Element>(item: Item) -> Vec<Word> {
-    item.read::<W>(0).words()
+    group.scan(group.all(), starts, &sum, &term, &write);
 }
 
 #[derive(Debug)]
@@ -88,24 +76,40 @@ struct Kernels {
     wide: Type,
     is_reversed: bool,
     scan: RowKernel,
-    /// For long lines: the sum of each part, and then of the parts before each.
-    totals: RowKernel,
-    starts: RowKernel,
+    copier: Copier,
 }
 
 impl Kernels {
     fn new(device: &Device, wide: Type, inclusive: bool) -> Self {
         let scan: fn(&RowGroup, bool) = with_type!(wide, W: Wide => scan::<W>);
-        let total: fn(&RowGroup) = with_type!(wide, W: Wide => total::<W>);
-        let kernel = |mode, body| RowKernel::of_groups(NAME, device, mode, [1, TOGETHER], body);
-        let scan = |inclusive| kernel(Mode::Ordered, Box::new(move |group| scan(group, inclusive)));
+        let body = Box::new(move |group: &RowGroup| scan(group, inclusive));
         Self {
             wide,
             is_reversed: false,
-            scan: scan(inclusive),
-            totals: kernel(Mode::Parts, Box::new(total)),
-            starts: scan(false),
+            scan: RowKernel::of_groups(NAME, device, Mode::Ordered, [1, TOGETHER], body),
+            copier: Copier::new(device),
         }
+    }
+
+    fn problem<'a>(&self, line: Axes, slots: &[Option<Operand<'a>>; 3]) -> Result<Problem<'a>> {
+        let shape = slots[1].as_ref().map_or(&[][..], Operand::shape);
+        let mut problem = Problem::new(NAME, shape, Some(line), 0, slots)?;
+        problem.is_reversed = self.is_reversed;
+        Ok(problem)
+    }
+
+    /// Lines stay whole if they fill the device, since parts must wait for one another.
+    fn parts(&self, problem: &Problem, device: &Device) -> usize {
+        let side_by_side = problem.rows_per_block(Mode::Ordered);
+        let blocks = problem.rows().div_ceil(side_by_side);
+        let (part_bytes, enough) = match side_by_side {
+            1 => (PART_BYTES, 3 * device.sm_count() as usize),
+            _ => (2 * PART_BYTES, 3 * device.sm_count() as usize / 4),
+        };
+        let (part_bytes, enough) = (part_bytes >> crate::lab(2), enough << crate::lab(3));
+        let length = part_bytes / self.wide.bytes() as usize / side_by_side;
+        let is_whole = blocks == 0 || blocks >= enough || problem.width() <= 2 * length;
+        if is_whole { 1 } else { problem.width().div_ceil(length) }
     }
 
     fn run<'a>(
@@ -120,40 +124,17 @@ impl Kernels {
             Axes::new(NAME, &[axis], out.shape.len())?,
         );
         let x = x.or(NAME, &out)?.shaped(NAME, "x", &shape)?;
-        let [x, out] = [x, out].map(|it| {
-            Some(if self.is_reversed {
-                it.flip(line.first())
-            } else {
-                it
-            })
-        });
+        let axis = line.first();
         self.scan.run_with(workspace, stream, &mut |launcher| {
-            let whole = Problem::new(NAME, &shape, Some(line), 0, &[x.clone(), out.clone(), None])?;
-            let parts = parts_for(&whole, launcher.device());
-            // Parts cost a further pass, so lines stay whole unless that leaves many multiprocessors idle.
-            let blocks = whole.rows().div_ceil(whole.rows_per_block(Mode::Ordered));
-            if parts == 1 || 4 * blocks >= 3 * launcher.device().sm_count() as usize {
+            let whole = self.problem(line, &[Some(x.clone()), Some(out.clone()), None])?;
+            let parts = self.parts(&whole, launcher.device());
+            if parts == 1 {
                 return self.scan.launch_parts(launcher, whole, 1);
             }
-            let mut sums = shape.clone();
-            sums[line.first()] = parts;
-            let partial = Operand::in_workspace(launcher, self.wide, &sums)?;
-            let (by_part, all) = (
-                Some(partial.clone().free(line.first(), None)),
-                Some(partial),
-            );
-            let totals = Problem::new(NAME, &shape, Some(line), 0, &[x.clone(), by_part.clone()])?;
-            self.totals.launch_parts(launcher, totals, parts)?;
-            self.starts
-                .launch_rows(launcher, &sums, line, &[all.clone(), all, None])?;
-            let scan = Problem::new(
-                NAME,
-                &shape,
-                Some(line),
-                0,
-                &[x.clone(), out.clone(), by_part],
-            )?;
-            self.scan.launch_parts(launcher, scan, parts)
+            let statuses = statuses(launcher, &shape, axis, parts, self.wide)?;
+            self.copier.zero(launcher, &statuses)?;
+            let slots = [x.clone(), out.clone(), statuses.free(axis, None)].map(Some);
+            self.scan.launch_parts(launcher, self.problem(line, &slots)?, parts)
         })
     }
 }

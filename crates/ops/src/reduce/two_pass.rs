@@ -127,7 +127,15 @@ impl TwoPass {
         slots: &[Option<Operand>],
     ) -> Result<()> {
         let problem = Problem::new(self.fused.name(), shape, Some(line), 0, slots)?;
-        if self.fused.keeps_on_chip(&problem) {
+        let is_per_line = |operand: &Operand| line.count(&operand.shape) == 1;
+        let is_output = |slot: &Option<Operand>| {
+            slot.as_ref()
+                .is_some_and(|it| it.is_written && !is_per_line(it))
+        };
+        let out = slots.iter().rposition(is_output);
+        // With nothing to map, only a short line gains by being held.
+        let is_short = problem.width() <= if problem.lies_across_rows() { 32 } else { 8192 };
+        if (out.is_some() || is_short) && self.fused.keeps_on_chip(&problem) {
             return self.fused.launch_parts(launcher, problem, 1);
         }
         let mut summary = Vec::new();
@@ -139,16 +147,11 @@ impl TwoPass {
             let kept = slots.iter().map(|slot| slot.clone().filter(|it| keep(it)));
             Vec::from_iter(kept.chain(summary.iter().cloned()))
         };
-        let is_per_line = |operand: &Operand| line.count(&operand.shape) == 1;
         let inputs = &slots[..self.fused.inputs()];
         self.first
             .launch(launcher, shape, line, inputs, &with_summary(&is_per_line))?;
 
-        let is_output = |slot: &Option<Operand>| {
-            slot.as_ref()
-                .is_some_and(|it| it.is_written && !is_per_line(it))
-        };
-        let Some(out) = slots.iter().rposition(is_output) else {
+        let Some(out) = out else {
             return Ok(());
         };
         let slots = with_summary(&|operand| !is_per_line(operand));

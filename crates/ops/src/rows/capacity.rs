@@ -1,9 +1,10 @@
 //! How much of a problem the chip holds at once.
 
+use warploom_runtime::Device;
 use warploom_runtime::lang::Target;
 
 use super::geometry::widest_aligned;
-use super::{Mode, Pressure, Problem};
+use super::{MAX_LINE, Mode, Pressure, Problem};
 
 pub(super) const BLOCK: usize = 256;
 /// The bytes of registers that a thread may fill with inputs, counted as widened.
@@ -13,6 +14,9 @@ pub(super) const HELD_BYTES: usize = 256;
 const CACHED_BYTES: [usize; 2] = [64 << 10, 512 << 10];
 /// The size from which a tensor's traffic matters more than a further launch.
 const LARGE_BYTES: usize = 1 << 20;
+
+/// The fewest elements that are worth a partial sum of their own.
+const SUMMED_ELEMENTS: usize = 1 << 12;
 
 /// The least of neighbouring rows that a block takes, where lines lie across them. Narrower blocks
 /// have more threads for each line, and make worse use of DRAM.
@@ -32,22 +36,45 @@ pub(super) fn held_bytes(problem: &Problem, inputs: usize) -> usize {
     bytes.sum::<usize>().max(4)
 }
 
+/// The elements of each of so many inputs that a block's registers hold.
+fn held_by_block(problem: &Problem, mode: Mode, inputs: usize) -> usize {
+    let room = match mode {
+        Mode::Passes(Pressure::High) => HELD_BYTES * 3 / 4,
+        _ => HELD_BYTES,
+    };
+    BLOCK * room / held_bytes(problem, inputs)
+}
+
+/// Into how many [sums over rows](super::Row::sum_over_rows) a problem's rows are best divided: one for
+/// each block, or pair of blocks, that is resident. `None` if its lines do not suit such sums.
+pub(super) fn partial_sums(
+    problem: &Problem,
+    mode: Mode,
+    inputs: usize,
+    device: &Device,
+) -> Option<usize> {
+    let blocks_per_line = problem.width().div_ceil(held_by_block(problem, mode, inputs));
+    let is_plain = problem.shape.len() == problem.row_axes + 1 && !problem.lies_across_rows();
+    // Larger clusters leave multiprocessors unused, so that some would wait for a second wave.
+    let most = device.target().max_cluster().min(2) as usize;
+    (is_plain && (1..=most).contains(&blocks_per_line) && problem.rows() <= MAX_LINE).then(|| {
+        let resident = 2 * device.sm_count() as usize / blocks_per_line;
+        let worthwhile = problem.rows() * problem.width().min(SUMMED_ELEMENTS) / SUMMED_ELEMENTS;
+        resident.min(worthwhile).max(1)
+    })
+}
+
 /// Whether one kernel that passes over each line several times reads memory only once, and in whole
 /// sectors. If not, two kernels that each fill the device are quicker.
 pub(super) fn stays_on_chip(problem: &Problem, mode: Mode, inputs: usize, target: Target) -> bool {
     let size = problem.lead_bytes();
     let bytes = problem.width().saturating_mul(size);
     let cluster = target.max_cluster() as usize;
-    let room = match mode {
-        Mode::Passes(Pressure::High) => HELD_BYTES * 3 / 4,
-        _ => HELD_BYTES,
-    };
-    let held_by_block = BLOCK * room / held_bytes(problem, inputs);
+    let held_by_block = held_by_block(problem, mode, inputs);
     if problem.rows() == 0 {
         true
     } else if problem.lies_across_rows() {
-        let rows = problem.shape[problem.row_axes - 1].next_power_of_two();
-        problem.width() <= held_by_block / rows.min(bytes_across(mode) / size)
+        problem.width() <= held_by_block / problem.rows_per_block(mode)
     } else if let [_, .., piece] = problem.shape[problem.row_axes..] {
         let is_small = problem.rows().saturating_mul(bytes) < LARGE_BYTES;
         let vector = widest_aligned(problem, problem.shape.len() - 1);

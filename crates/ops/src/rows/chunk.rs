@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use warploom_runtime::lang::ir::Type;
-use warploom_runtime::lang::{Element, InOut, Layout, Val, fail, when};
+use warploom_runtime::lang::{AnyVal, Element, In, InOut, Layout, Val, fail, when};
 
 use super::geometry::Step;
 use super::kernel::{Context, Slot};
@@ -22,7 +22,9 @@ pub(super) struct Chunk<'a> {
     addresses: Vec<Val<u64>>,
     /// Whether each of its rows exists, if the first does.
     rows: Vec<Val<bool>>,
-    width: u32,
+    pub(super) width: u32,
+    /// That of its first element, in the line.
+    pub(super) place: Val<u32>,
     pub(super) present: Val<bool>,
     loaded: RefCell<BTreeMap<usize, Vec<Val<u64>>>>,
     /// For each slot, what is still to be stored.
@@ -49,6 +51,7 @@ impl<'a> Chunk<'a> {
             addresses,
             rows,
             width: 1,
+            place: 0.into(),
             present,
             loaded: RefCell::default(),
             unstored: RefCell::default(),
@@ -66,6 +69,7 @@ impl<'a> Chunk<'a> {
     pub(super) fn along_line(
         &self,
         addresses: Vec<Val<u64>>,
+        place: Val<u32>,
         width: u32,
         present: Val<bool>,
     ) -> Self {
@@ -79,6 +83,7 @@ impl<'a> Chunk<'a> {
             addresses,
             rows: self.rows.clone(),
             width,
+            place,
             present,
             loaded: loaded.into(),
             unstored: RefCell::default(),
@@ -96,7 +101,7 @@ impl<'a> Chunk<'a> {
     }
 
     /// Those of one of its rows.
-    pub(super) fn items(&self, row: u32) -> impl Iterator<Item = Item<'_>> {
+    pub(super) fn items(&self, row: u32) -> impl DoubleEndedIterator<Item = Item<'_>> {
         (row * self.width..(row + 1) * self.width).map(|index| Item { chunk: self, index })
     }
 
@@ -134,7 +139,8 @@ impl<'a> Chunk<'a> {
         ]
     }
 
-    fn view<T: Element>(&self, slot: usize) -> InOut<T, 3> {
+    /// A slot's elements, by their place along its free axis, their row, and their column.
+    pub(super) fn view<T: Element>(&self, slot: usize) -> InOut<T, 3> {
         let shape = [
             self.slot(slot).free_extent,
             self.height().into(),
@@ -186,6 +192,16 @@ impl<'a> Chunk<'a> {
             self.loaded.borrow_mut().insert(slot, bits);
         }
         self.loaded.borrow()[&slot][index as usize]
+    }
+
+    /// Asks for its elements of the inputs that are read in full to be brought into the L2 cache.
+    pub(super) fn prefetch(&self) {
+        for slot in (0..self.context.inputs).filter(|&slot| self.context.slot(slot).is_some()) {
+            let layout = Layout::dense([self.present.cast::<u32>(), 1.into()]);
+            // SAFETY: the byte is the operand's if the chunk is present, and else the view is empty.
+            let first = unsafe { In::<u8, 2>::from_raw_parts(self.address(slot), layout) };
+            first.window([0, 0], [1, 1]).prefetch(0.into(), 1);
+        }
     }
 
     /// Stores all that was set in the rows that are kept, and drops the rest.
@@ -284,6 +300,21 @@ impl Item<'_> {
             self.chunk.bits(slot, self.index),
             self.chunk.slot(slot).class.ty,
         )
+    }
+
+    /// The value in a slot, in the slot's type.
+    pub(crate) fn any(self, slot: usize) -> AnyVal {
+        self.word(slot).into()
+    }
+
+    /// Whether the line has it. A pass also visits elements past the line's end, which write nothing.
+    pub(crate) fn is_present(self) -> Val<bool> {
+        self.chunk.present
+    }
+
+    /// Its place in the line.
+    pub(crate) fn place(self) -> Val<u32> {
+        self.chunk.place + self.index % self.chunk.width
     }
 
     /// The value in a slot of any type, converted.

@@ -1,10 +1,10 @@
 //! The class of a problem, and its geometry under the default configuration, and the others that it
 //! allows.
 
-use warploom_runtime::lang::{Target, WARP};
+use warploom_runtime::lang::WARP;
 use warploom_runtime::{Result, ensure};
 
-use super::capacity::{BLOCK, HELD_BYTES, bytes_across, held_bytes};
+use super::capacity::{BLOCK, HELD_BYTES, held_bytes};
 use super::geometry::{Geometry, choose_chunk, classify, widest_aligned};
 use super::{Mode, Pressure, Problem, RowConfig};
 
@@ -18,6 +18,16 @@ const TILE_BYTES: usize = 256;
 /// Where lines lie across rows and are passed over once: the bytes of an input that a thread has in
 /// flight.
 const STREAMED_BYTES: usize = 128;
+
+/// What an operator's closure allows.
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    /// The most rows that one pass which streams takes.
+    pub(super) together: usize,
+    /// The fewest threads for a line, and the most blocks.
+    pub(super) min_threads: usize,
+    pub(super) max_cluster: usize,
+}
 
 /// All of a geometry that follows from the problem, and the room that it leaves to a [`RowConfig`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -40,13 +50,13 @@ pub(super) struct RowClass {
 
 impl RowClass {
     /// That of a problem whose first `inputs` slots are read in full, and whose lines have so many
-    /// `parts`. A pass that streams takes up to so many rows `together`.
+    /// `parts`.
     pub(super) fn new(
         problem: &Problem,
         mode: Mode,
-        [inputs, parts, together]: [usize; 3],
+        [inputs, parts]: [usize; 2],
         is_tiled: bool,
-        target: Target,
+        limits: Limits,
     ) -> Self {
         let lead_bytes = problem.lead_bytes();
         let across_rows = !is_tiled && mode != Mode::Pointwise && problem.lies_across_rows();
@@ -59,7 +69,7 @@ impl RowClass {
                     let narrowest = operands.map(|operand| operand.ty.bytes() as usize).min();
                     (32 / problem.width().next_power_of_two()).max(4 / narrowest.unwrap_or(4))
                 }
-                _ => together,
+                _ => limits.together,
             };
             let height = widest_aligned(problem, problem.row_axes - 1).min(most.max(1));
             ([height, 1], false)
@@ -72,7 +82,9 @@ impl RowClass {
             chunk: chunk.map(|side| side as u32),
             is_tiled,
             across_rows,
-            is_blocked: across_rows && mode == Mode::Ordered,
+            is_ordered: mode == Mode::Ordered,
+            is_reversed: problem.is_reversed,
+            first_sum: problem.first_sum,
             peels_last_span: mode == Mode::Parts,
             peels,
             ..Geometry::default()
@@ -111,8 +123,7 @@ impl RowClass {
                 TILE_BYTES / (usual.min(2) * chunk[1] * lead_bytes).clamp(2, 32),
             ],
             (_, true) => {
-                let rows = problem.shape[problem.row_axes - 1].next_power_of_two();
-                let lanes = rows.min(bytes_across(mode) / lead_bytes) / chunk[0];
+                let lanes = problem.rows_per_block(mode) / chunk[0];
                 [1, BLOCK / lanes.clamp(1, 64)]
             }
             // A few vectors within a sector go to one thread, and a longer line to enough threads to
@@ -136,12 +147,8 @@ impl RowClass {
             vectors,
             usual,
             most,
-            threads,
-            max_cluster: if suits_clusters {
-                target.max_cluster() as usize
-            } else {
-                1
-            },
+            threads: threads.map(|threads| threads.max(limits.min_threads)),
+            max_cluster: if suits_clusters { limits.max_cluster } else { 1 },
         }
     }
 
@@ -149,7 +156,7 @@ impl RowClass {
     fn chunks(&self, threads: usize) -> usize {
         let chunks = self.vectors.div_ceil(threads);
         let fits = chunks
-            <= if matches!(self.mode, Mode::Passes(_)) {
+            <= if matches!(self.mode, Mode::Passes(_) | Mode::Ordered) {
                 self.most
             } else {
                 self.usual
@@ -227,6 +234,9 @@ impl RowClass {
         let blocks = match self.mode {
             _ if threads > BLOCK => 1,
             _ if is_small => 4,
+            _ if self.geometry.first_sum.is_some() => 2,
+            // A part waits for those before it, which other blocks hide.
+            Mode::Ordered if self.parts > 1 && !across_rows => 3,
             Mode::Passes(Pressure::Low) if cluster > 1 => 3,
             // Left to itself, the assembler would give up a block or two for those few registers.
             Mode::Passes(Pressure::Retrying) if is_plain => 3 + u32::from(is_sparse && !is_doubled),
@@ -370,6 +380,11 @@ impl RowClass {
             _ => 1,
         };
         let fits = (threads * cluster * chunks) as usize >= self.vectors;
+        ensure!(
+            self.geometry.first_sum.is_none() || fits && threads <= BLOCK as u32,
+            "rows",
+            "{config}: here a line must be held, by up to {BLOCK} threads in each block"
+        );
         Ok(Geometry {
             chunks,
             threads,

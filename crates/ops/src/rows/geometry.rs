@@ -83,8 +83,12 @@ pub(super) struct Geometry {
     pub(super) is_tiled: bool,
     /// Whether neighbouring threads have different rows.
     pub(super) across_rows: bool,
-    /// Whether a thread's chunks follow one another in the line, and else lie among other threads'.
-    pub(super) is_blocked: bool,
+    /// Whether each warp has consecutive chunks of a span, as a scan needs, and whether they count
+    /// from the line's end.
+    pub(super) is_ordered: bool,
+    pub(super) is_reversed: bool,
+    /// See [`Problem::first_sum`]. A block with such slots takes rows in a loop.
+    pub(super) first_sum: Option<usize>,
     /// Whether a reduction that streams has a loop over whole spans, and takes the rest apart.
     pub(super) peels_last_span: bool,
     /// Whether vectors start where the lead is aligned, which leaves single elements at both ends.
@@ -101,6 +105,11 @@ impl Geometry {
         self.chunk[1] * self.chunks * self.threads * self.cluster
     }
 
+    /// Whether each part of a line [looks back](super::RowGroup::look_back) at the earlier ones.
+    pub(super) fn is_chained(&self) -> bool {
+        self.is_ordered && self.has_parts
+    }
+
     /// Whether a chunk may reach past the last row. Its rows then share only what repeats.
     pub(super) fn is_ragged(&self) -> bool {
         self.chunk[0] > 1 && !self.is_tiled && !self.across_rows
@@ -110,7 +119,7 @@ impl Geometry {
     /// there are threads for so long a head, and else one vector.
     pub(super) fn peeled_unit(&self, element_bytes: u32) -> u32 {
         let line = LINE_BYTES / element_bytes;
-        if self.threads * self.cluster >= 2 * line {
+        if self.threads * self.cluster >= 2 * line && !self.is_ordered {
             line
         } else {
             self.chunk[1]
@@ -166,20 +175,26 @@ fn contiguous<'p, 'a>(
             || others.clone().all(|other| problem.shape[other] == 1)
             || others.any(|other| operand.strides[other] != 0)
     };
-    let operands = problem.slots.iter().flatten();
+    let operands = &problem.slots[..problem.first_sum.unwrap_or(problem.slots.len())];
     operands
+        .iter()
+        .flatten()
         .filter(move |operand| operand.memory.is_some() && operand.strides[axis] == 1)
         .filter(is_large)
 }
 
-/// The elements of the widest vector along an axis. A thread has at most a sector of any operand, or
-/// else a warp's accesses would not coalesce.
+/// The elements of the widest vector along an axis. A thread reads at most a sector of any operand, or
+/// else a warp's accesses would not coalesce. It writes one vector: two would each fill half of their
+/// sectors, and no cache joins them on their way to L2.
 fn widest(problem: &Problem, axis: usize) -> usize {
-    let sizes = || contiguous(problem, axis).map(|operand| operand.ty.bytes().max(2) as usize);
-    let (least, most) = (sizes().min(), sizes().max());
-    least.zip(most).map_or(1, |(least, most)| {
-        (VECTOR_BYTES / least).min(SECTOR_BYTES / most)
-    })
+    let size = |operand: &Operand| operand.ty.bytes().max(2) as usize;
+    let most = |operand: &Operand| match operand.is_written {
+        true => VECTOR_BYTES / size(operand),
+        false => SECTOR_BYTES / size(operand),
+    };
+    let wanted = contiguous(problem, axis).map(|operand| VECTOR_BYTES / size(operand));
+    let allowed = contiguous(problem, axis).map(most);
+    allowed.fold(wanted.max().unwrap_or(1), usize::min)
 }
 
 /// Those of the widest that is aligned.
@@ -234,7 +249,7 @@ pub(super) fn choose_chunk(problem: &Problem, mode: Mode, is_tiled: bool) -> ([u
     };
     let peels = width < best
         && height == 1
-        && mode != Mode::Ordered
+        && problem.first_sum.is_none()
         && line == problem.row_axes
         && problem.width() >= PEEL_WIDTH
         && problem.slots[problem.lead].as_ref().is_some_and(is_alike);

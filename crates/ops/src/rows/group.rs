@@ -4,9 +4,10 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use warploom_runtime::lang::{DeviceIterator, Scan, Val, Vars, cluster_rank, range};
+use warploom_runtime::lang::{DeviceIterator, Val, Vars, WARP, cluster_rank, range};
 
 use super::chunk::Chunk;
+use super::geometry::Geometry;
 use super::kernel::{Context, Slot, advance, coordinates};
 use super::{Item, Monoid, Row, Word, Words};
 
@@ -27,6 +28,8 @@ pub(crate) struct RowGroup<'a> {
     pub(super) thread: Val<u32>,
     /// Unless it streams, all its chunks; else only the one for the ends of a peeled line.
     held: Vec<Chunk<'a>>,
+    /// If it streams in order, that one has only the nearer end, and this the farther.
+    last: Option<Chunk<'a>>,
     /// If it streams, the chunks that a thread has of each span.
     streamed: Option<u32>,
     /// The values that each row has one of.
@@ -62,22 +65,39 @@ impl<'a> RowGroup<'a> {
         let origins = Vec::from_iter(origins.map(Option::unwrap_or_default));
         let own = Chunk::of_rows(context, origins.clone(), rows, exists);
 
-        let first = (context.part * context.length).min(context.width);
+        let part = mirrored(geometry, context.part, context.parts);
+        let mut first = (part * context.length).min(context.width);
         let mut count = exists.select((context.width - first).min(context.length), 0);
         // With one axis in the line, the part's start can go into the addresses once.
-        let (mut starts, first) = match line_axes {
-            1 => (context.along(&origins, &[first]), 0.into()),
-            _ => (origins, first),
+        let mut starts = match line_axes {
+            1 => context.along(&origins, &[first]),
+            _ => origins,
         };
-        let mut held = Vec::new();
+        let (mut held, mut last) = (Vec::new(), None);
         if let (true, Some(lead)) = (geometry.peels, &context.slots[geometry.lead]) {
             let size = lead.class.ty.bytes();
             let to_boundary = (0 - starts[geometry.lead].cast::<u32>()) / size;
             let head = (to_boundary % geometry.peeled_unit(size)).min(count);
             let middle = (count - head) & !(vector - 1);
-            let end = thread.lt(head).select(thread, thread + middle);
-            held.push(own.along_line(context.along(&starts, &[end]), 1, end.lt(count)));
+            let element = |at: Val<u32>, present| {
+                own.along_line(context.along(&starts, &[at]), first + at, 1, present)
+            };
+            if geometry.is_ordered {
+                let mut ends = [(0.into(), head), (head + middle, count - head - middle)];
+                ends.rotate_left(geometry.is_reversed.into());
+                // The first warp has the nearer end, and the last the farther.
+                let last_warp = geometry.threads - geometry.threads.min(WARP);
+                let end = |(start, len): (Val<u32>, Val<u32>), index: Val<u32>| {
+                    element(start + mirrored(geometry, index, len), index.lt(len))
+                };
+                held.push(end(ends[0], thread));
+                last = Some(end(ends[1], thread - last_warp));
+            } else {
+                let at = thread.lt(head).select(thread, thread + middle);
+                held.push(element(at, at.lt(count)));
+            }
             starts = context.along(&starts, &[head]);
+            first = first + head;
             count = middle;
         }
         if retry.is_none() || height == 1 {
@@ -96,6 +116,7 @@ impl<'a> RowGroup<'a> {
             count,
             thread,
             held,
+            last,
             streamed,
             are_kept: vec![true.into(); own.height() as usize].into(),
             own,
@@ -103,7 +124,7 @@ impl<'a> RowGroup<'a> {
         };
         if streamed.is_none() {
             let chunks = group.chunks(0.into(), geometry.chunks, false);
-            group.held.extend(chunks);
+            group.held.extend(chunks.into_iter().chain(group.last.take()));
         }
         group
     }
@@ -125,20 +146,25 @@ impl<'a> RowGroup<'a> {
         let mut extents = self.context.extents[geometry.axes[0]..].to_vec();
         let last = extents.len() - 1;
         extents[last] = extents[last] / vector;
+        let lanes = geometry.threads * geometry.cluster / self.context.row_threads().warps();
         let chunk = |index: u32| {
-            let in_span = match geometry.is_blocked {
-                true => self.thread * count + index,
+            let in_span = match geometry.is_ordered {
+                true => (self.thread / lanes * count + index) * lanes + self.thread % lanes,
                 false => self.thread + index * geometry.threads * geometry.cluster,
             };
-            let place = offset + in_span * vector;
+            let in_order = offset + in_span * vector;
+            let place = match geometry.is_reversed {
+                true => mirrored(geometry, in_order / vector, self.count / vector) * vector,
+                false => in_order,
+            };
             let mut at = vec![place];
             if last > 0 {
                 at = coordinates((self.first + place) / vector, &extents);
                 at[last] = at[last] * vector;
             }
-            let present = place.lt(self.count) | is_whole;
+            let present = in_order.lt(self.count) | is_whole;
             let addresses = self.context.along(&self.starts, &at);
-            self.own.along_line(addresses, vector, present)
+            self.own.along_line(addresses, self.first + place, vector, present)
         };
         (0..count).map(chunk).collect()
     }
@@ -166,6 +192,12 @@ impl<'a> RowGroup<'a> {
                 .step_by(self.span(count))
                 .for_each(|offset| self.visit_span(offset, count, false, visit));
         }
+        visit(self.last.as_slice());
+    }
+
+    /// Asks for the inputs of a line that is held to be brought into the L2 cache.
+    pub(super) fn prefetch(&self) {
+        self.held.iter().for_each(Chunk::prefetch);
     }
 
     /// The same for a `visit` that meets no other thread. Whole spans may have a loop of their own,
@@ -180,7 +212,12 @@ impl<'a> RowGroup<'a> {
         let whole = self.count / span * span;
         range(0, whole)
             .step_by(span)
-            .for_each(|offset| self.visit_span(offset, count, true, visit));
+            .for_each(|offset| {
+                if crate::lab(0) == 1 {
+                self.chunks(offset + span, count, false).iter().for_each(Chunk::prefetch);
+                }
+                self.visit_span(offset, count, true, visit)
+            });
         // Each chunk of the rest is combined by itself, which takes more registers.
         let few = count.min(4);
         range(whole, self.count)
@@ -189,7 +226,7 @@ impl<'a> RowGroup<'a> {
     }
 
     pub(super) fn flush(&self) {
-        for chunk in self.held.iter().chain([&self.own]) {
+        for chunk in self.held.iter().chain(&self.last).chain([&self.own]) {
             chunk.flush(&self.are_kept.borrow());
         }
     }
@@ -241,37 +278,60 @@ impl<'a> RowGroup<'a> {
     ) {
         let of_rows = monoid.repeated(rows.len());
         let carried = Vars::new(starts);
-        // The chunks are consecutive in the line.
-        let scan = |chunks: &[Chunk]| {
-            let of_chunk = |chunk: &Chunk| {
-                let of_row = |row| monoid.tree(&Vec::from_iter(chunk.items(row).map(value)));
-                let own = Vec::from_iter(rows.clone().flat_map(of_row));
-                chunk.present.select_parts(own, of_rows.identity.clone())
-            };
-            let own = of_rows.tree(&Vec::from_iter(chunks.iter().map(of_chunk)));
-            let threads = self.context.row_threads();
-            let Scan {
-                exclusive, total, ..
-            } = threads.scan(own, of_rows.identity.clone(), |a, b| {
-                of_rows.combine(&a, &b)
-            });
-            self.context.end_exchanges();
-            let starts = of_rows.combine(&carried.get(), &exclusive);
-            for (row, start) in rows.clone().zip(starts.chunks(monoid.identity.len())) {
-                let items = chunks.iter().flat_map(|chunk| chunk.items(row));
-                items.fold(start.to_vec(), |before, item| {
-                    let own = value(item);
-                    visit(item, &before, &own);
-                    monoid.combine(&before, &own)
-                });
+        let threads = self.context.row_threads();
+        let combine = |a: Words, b: Words| of_rows.combine(&a, &b);
+        let identity = || of_rows.identity.clone();
+        let of_chunk = |chunk: &Chunk| {
+            let of_row = |row| monoid.tree(&Vec::from_iter(self.in_order(chunk, row).map(value)));
+            let own = Vec::from_iter(rows.clone().flat_map(of_row));
+            chunk.present.select_parts(own, identity())
+        };
+        self.spans(&|chunks| {
+            if chunks.is_empty() {
+                return;
             }
-            carried.set(of_rows.combine(&carried.get(), &total));
-        };
-        let geometry = self.context.geometry;
-        let consecutive = match geometry.is_blocked {
-            true => geometry.chunks as usize,
-            false => 1,
-        };
-        self.spans(&|chunks| chunks.chunks(consecutive).for_each(scan));
+            // A warp's chunks are consecutive, so the warps meet only once.
+            let mut before = carried.get();
+            if threads.warps() > 1 {
+                let own = of_rows.tree(&Vec::from_iter(chunks.iter().map(of_chunk)));
+                let of_warp = threads.warp().reduce(own, combine);
+                let warps = threads.scan_warps(of_warp, identity(), combine);
+                self.context.end_exchanges();
+                carried.set(combine(before.clone(), warps.total));
+                before = combine(before, warps.exclusive);
+            }
+            for chunk in chunks {
+                let lanes = threads.warp().scan(of_chunk(chunk), identity(), combine);
+                let starts = combine(before.clone(), lanes.exclusive);
+                for (row, start) in rows.clone().zip(starts.chunks(monoid.identity.len())) {
+                    self.in_order(chunk, row).fold(start.to_vec(), |before, item| {
+                        let own = value(item);
+                        visit(item, &before, &own);
+                        monoid.combine(&before, &own)
+                    });
+                }
+                before = combine(before, lanes.total);
+            }
+            if threads.warps() == 1 {
+                carried.set(before);
+            }
+        });
+    }
+
+    /// The elements of one of a chunk's rows, as an ordered pass meets them.
+    fn in_order<'c>(&self, chunk: &'c Chunk, row: u32) -> impl Iterator<Item = Item<'c>> {
+        let mut items = Vec::from_iter(chunk.items(row));
+        if self.context.geometry.is_reversed {
+            items.reverse();
+        }
+        items.into_iter()
+    }
+}
+
+/// The place, among so many, of what a pass meets `index`th.
+fn mirrored(geometry: &Geometry, index: Val<u32>, count: Val<u32>) -> Val<u32> {
+    match geometry.is_reversed {
+        true => count - 1 - index,
+        false => index,
     }
 }

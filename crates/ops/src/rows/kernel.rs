@@ -8,7 +8,8 @@ use warploom_runtime::{Binder, Result};
 
 use super::geometry::{Geometry, OperandClass, Step};
 use super::operator::Body;
-use super::{MAX_LINE, Problem, RowGroup};
+use super::sums::Sums;
+use super::{MAX_LINE, Problem, RowGroup, take_ticket};
 
 /// An operand, as the kernel has it. Strides are in bytes.
 pub(super) struct Slot {
@@ -32,7 +33,10 @@ pub(super) struct Context<'a> {
     pub(super) width: Val<u32>,
     /// The elements of each part of a line.
     pub(super) length: Val<u32>,
+    pub(super) parts: Val<u32>,
+    /// Which of them this block has. If the line is reversed, they count from its end.
     pub(super) part: Val<u32>,
+    pub(super) sums: Sums,
     /// This thread's place among those of its line in its block.
     pub(super) thread: Val<u32>,
 }
@@ -209,7 +213,7 @@ pub(super) fn trace(
         let declare = |(slot, class): (usize, &Option<OperandClass>)| {
             class.map(|class| Slot::declare(&format!("operand{slot}"), class, geometry))
         };
-        let slots = geometry.classes.iter().enumerate().map(declare).collect();
+        let slots = Vec::from_iter(geometry.classes.iter().enumerate().map(declare));
         let product = |extents: &[Val<u32>]| {
             extents
                 .iter()
@@ -231,8 +235,19 @@ pub(super) fn trace(
         set_blocks_per_sm(geometry.blocks_per_sm);
         set_cluster(cluster);
         let blocks = total.div_ceil(per_block);
-        set_grid([blocks * parts * cluster]);
-        let (index, thread) = (block_index() / cluster, thread_index());
+        let sums = Sums::new(geometry, &slots);
+        let clusters = sums.count().unwrap_or(blocks * parts);
+        set_grid([clusters * cluster]);
+        // SAFETY: no thread has touched global memory yet.
+        let await_inputs = || unsafe { overlap_launch() };
+        let index = match slots.last() {
+            Some(Some(statuses)) if geometry.is_chained() => {
+                await_inputs();
+                take_ticket(&statuses.first_word())
+            }
+            _ => block_index() / cluster,
+        };
+        let thread = thread_index();
         let (thread, side) = if geometry.across_rows {
             (thread / rows, thread % rows)
         } else {
@@ -254,23 +269,44 @@ pub(super) fn trace(
             slots,
             width,
             length,
+            parts,
             part,
+            sums,
             thread,
         };
 
-        // SAFETY: no thread has touched global memory yet.
-        unsafe { overlap_launch() };
-        let first = block.min(blocks) * per_block + side;
+        if !geometry.is_chained() {
+            await_inputs();
+        }
+        let number = |block: Val<u32>, repeat: Val<u32>| {
+            block.min(blocks) * per_block + side + repeat * rows
+        };
         // All loads come before any store, which could alias them and so hold them back.
-        let number = |repeat: Val<u32>| first + repeat * rows;
-        let own: Vec<_> = (0..repeats)
-            .map(|repeat| number(repeat.into()))
-            .map(|number| RowGroup::new(&context, number, number.lt(total), None))
-            .collect();
+        let groups_of = |block| {
+            let numbers = (0..repeats).map(|repeat| number(block, repeat.into()));
+            let group = |number: Val<u32>| RowGroup::new(&context, number, number.lt(total), None);
+            Vec::from_iter(numbers.map(group))
+        };
+        let work = |block, own: &[RowGroup]| {
+            own.iter().for_each(body);
+            own.iter().for_each(RowGroup::flush);
+            retry(&context, own, |repeat| number(block, repeat), body);
+        };
+        if geometry.first_sum.is_none() {
+            let own = groups_of(block);
+            await_cluster_start();
+            return work(block, &own);
+        }
         await_cluster_start();
-        own.iter().for_each(body);
-        own.iter().for_each(RowGroup::flush);
-        retry(&context, &own, number, body);
+        range(block, blocks).step_by(clusters.max(1)).for_each(|block| {
+            let own = groups_of(block);
+            if crate::lab(1) == 0 {
+            groups_of(block + clusters).iter().for_each(RowGroup::prefetch);
+            }
+            work(block, &own);
+            context.end_exchanges();
+        });
+        context.store_sums(index);
     });
     program.map(lang::Program::into_ir)
 }

@@ -33,15 +33,18 @@ mod exchange;
 mod geometry;
 mod group;
 mod kernel;
+mod look_back;
 mod operator;
 mod problem;
 mod row;
+mod sums;
 mod values;
 
 pub use chunk::Item;
 pub use config::RowConfig;
 pub use geometry::{Mode, Pressure};
 pub(crate) use group::RowGroup;
+pub(crate) use look_back::{statuses, take_ticket};
 pub use operator::RowKernel;
 pub use problem::Axes;
 pub(crate) use problem::{MAX_LINE, Problem};

@@ -3,8 +3,8 @@
 use warploom_runtime::lang::MAX_EXTENT;
 use warploom_runtime::{Device, Result, Stream, ensure};
 
-use super::capacity::stays_on_chip;
-use super::class::RowClass;
+use super::capacity::{partial_sums, stays_on_chip};
+use super::class::{Limits, RowClass};
 use super::{Axes, MAX_LINE, Mode, Operand, Problem, Row, RowConfig, RowGroup, kernel};
 use crate::{Launcher, Operator, Plan, WorkspaceRef};
 
@@ -21,8 +21,7 @@ struct RowOperator {
     device: Device,
     mode: Mode,
     inputs: usize,
-    /// The most rows that one pass of the body takes.
-    together: usize,
+    limits: Limits,
     body: Box<Body>,
 }
 
@@ -74,9 +73,9 @@ impl Operator for RowOperator {
         Ok(RowClass::new(
             problem,
             self.mode,
-            [self.inputs, parts, self.together],
+            [self.inputs, parts],
             is_tiled,
-            self.device.target(),
+            self.limits,
         ))
     }
 
@@ -146,6 +145,39 @@ impl RowKernel {
         [inputs, together]: [usize; 2],
         body: Box<Body>,
     ) -> Self {
+        let limits = Limits {
+            together,
+            min_threads: 1,
+            max_cluster: device.target().max_cluster() as usize,
+        };
+        Self::with_limits(name, device, mode, inputs, limits, body)
+    }
+
+    /// One whose rows each have at least so many [threads](Row::threads), all in one block.
+    pub(crate) fn in_blocks(
+        name: &'static str,
+        device: &Device,
+        mode: Mode,
+        [inputs, min_threads]: [usize; 2],
+        body: impl Fn(&Row) + Send + Sync + 'static,
+    ) -> Self {
+        let body = move |group: &RowGroup| group.rows().for_each(|row| body(&row));
+        let limits = Limits {
+            together: 1,
+            min_threads,
+            max_cluster: 1,
+        };
+        Self::with_limits(name, device, mode, inputs, limits, Box::new(body))
+    }
+
+    fn with_limits(
+        name: &'static str,
+        device: &Device,
+        mode: Mode,
+        inputs: usize,
+        limits: Limits,
+        body: Box<Body>,
+    ) -> Self {
         Self(Plan::new(
             device,
             RowOperator {
@@ -153,7 +185,7 @@ impl RowKernel {
                 device: device.clone(),
                 mode,
                 inputs,
-                together,
+                limits,
                 body,
             },
         ))
@@ -175,6 +207,12 @@ impl RowKernel {
     pub(crate) fn keeps_on_chip(&self, problem: &Problem) -> bool {
         let mode = self.0.operator().mode;
         stays_on_chip(problem, mode, self.inputs(), self.device().target())
+    }
+
+    /// See [`partial_sums`].
+    pub(crate) fn partial_sums(&self, problem: &Problem) -> Option<usize> {
+        let mode = self.0.operator().mode;
+        partial_sums(problem, mode, self.inputs(), self.device())
     }
 
     /// Runs it on each element of `shape`, in the order that suits the operand in slot `lead`.

@@ -96,6 +96,10 @@ pub(crate) struct Problem<'a> {
     pub(crate) slots: SmallVec<[Option<Operand<'a>>; 4]>,
     /// The slot whose strides order the axes.
     pub(super) lead: usize,
+    /// Whether an [ordered](Mode::Ordered) pass goes from the line's end to its start.
+    pub(crate) is_reversed: bool,
+    /// The first of the slots that are [sums over the rows](super::Row::sum_over_rows), which are the last.
+    pub(crate) first_sum: Option<usize>,
 }
 
 impl<'a> Problem<'a> {
@@ -190,6 +194,8 @@ impl<'a> Problem<'a> {
             shape,
             row_axes: rows.len(),
             lead,
+            is_reversed: false,
+            first_sum: None,
         })
     }
 
@@ -202,7 +208,7 @@ impl<'a> Problem<'a> {
     }
 
     /// The size of an element of the lead.
-    pub(super) fn lead_bytes(&self) -> usize {
+    pub(crate) fn lead_bytes(&self) -> usize {
         let lead = self.slots[self.lead].as_ref();
         lead.map_or(4, |lead| lead.ty.bytes() as usize)
     }
@@ -210,7 +216,10 @@ impl<'a> Problem<'a> {
     /// The rows that a block takes side by side, if they are long.
     pub(crate) fn rows_per_block(&self, mode: Mode) -> usize {
         match self.lies_across_rows() {
-            true => self.rows().clamp(1, bytes_across(mode) / self.lead_bytes()),
+            true => {
+                let neighbours = self.shape[self.row_axes - 1].next_power_of_two();
+                neighbours.min(bytes_across(mode) / self.lead_bytes())
+            }
             false => 1,
         }
     }
@@ -224,8 +233,7 @@ impl<'a> Problem<'a> {
     pub(crate) fn lies_across_rows(&self) -> bool {
         self.slots[self.lead].as_ref().is_some_and(|lead| {
             let [row, line] = self.steps(lead);
-            // That of a flipped line is negative.
-            row != 0 && row < line.cast_signed().unsigned_abs()
+            row != 0 && row < line
         })
     }
 
@@ -259,7 +267,7 @@ impl<'a> Problem<'a> {
     /// The elements in each of so many parts of a line. Parts must not depend on alignment, for an
     /// operator that scans them, so all are cut at the widest vector at least. Long ones are cut where
     /// a span is likely to end.
-    pub(super) fn part_length(&self, parts: usize) -> usize {
+    pub(crate) fn part_length(&self, parts: usize) -> usize {
         let length = self.width().div_ceil(parts);
         match parts {
             1 => length,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use warploom_runtime::lang::ir::Type;
-use warploom_runtime::lang::{DeviceIterator, Element, Val, range};
+use warploom_runtime::lang::{Block, DeviceIterator, Element, Val, Var, range, sync_block, sync_warp};
 
 use super::kernel::Context;
 use super::{Item, Monoid, RowGroup, Values, Word};
@@ -15,7 +15,7 @@ pub struct Row<'a> {
 }
 
 impl Row<'_> {
-    fn context(&self) -> &Context<'_> {
+    pub(super) fn context(&self) -> &Context<'_> {
         self.group.context
     }
 
@@ -75,6 +75,29 @@ impl Row<'_> {
         let monoid = Monoid::new(identity, combine);
         let of_run = |items: &[Item]| monoid.of_items(items, &|item| value(item).words());
         V::of(&self.group.reduce_in_warp(self.alone(), &monoid, &of_run))
+    }
+
+    /// The combinations of so many runs of this thread's elements. They wait for no other thread.
+    pub(crate) fn reduce_in_thread<W: Element>(
+        &self,
+        runs: u32,
+        identity: Val<W>,
+        combine: impl Fn(Val<W>, Val<W>) -> Val<W>,
+        value: impl Fn(Item) -> Val<W>,
+    ) -> Vec<Val<W>> {
+        let totals = Vec::from_iter((0..runs).map(|_| Var::new(identity)));
+        self.group.spans(&|chunks| {
+            let mut totals = totals.iter().cycle();
+            for chunk in chunks {
+                let values = Vec::from_iter(chunk.items(self.index).map(&value));
+                let per_chunk = (runs as usize).div_ceil(chunks.len());
+                for (some, total) in values.chunks(values.len().div_ceil(per_chunk)).zip(&mut totals) {
+                    let own = some.iter().copied().fold(total.get(), &combine);
+                    total.set(chunk.present.select(own, total.get()));
+                }
+            }
+        });
+        totals.iter().map(Var::get).collect()
     }
 
     /// The second half, which a row of one warp does not have.
@@ -163,6 +186,43 @@ impl Row<'_> {
     /// Writes what [`Self::get`] reads, but for the slots that are empty.
     pub fn set(&self, first: usize, index: impl Into<Val<u32>>, values: impl Values) {
         self.set_words(first, index.into(), &values.words());
+    }
+
+    /// Copies the row's own value in one slot to another, at once and in this thread alone. Each has an
+    /// index of its free axis.
+    pub(crate) fn copy_now(&self, (from, source): (usize, Val<u32>), to: (usize, Val<u32>)) {
+        let own = &self.group.own;
+        self.store_now(to, own.get_at(from, self.index, &[self.ty(from)], source)[0]);
+    }
+
+    /// Likewise [`Self::write`].
+    pub(crate) fn write_now<W: Element>(&self, to: (usize, Val<u32>), value: Val<W>) {
+        self.store_now(to, Word::converted(value, self.ty(to.0)));
+    }
+
+    fn store_now(&self, (slot, index): (usize, Val<u32>), word: Word) {
+        let own = &self.group.own;
+        own.set(slot, self.index, Some(index), &[word], true.into());
+        own.flush(&self.group.are_kept.borrow());
+    }
+
+
+    /// The threads that share it.
+    pub(crate) fn threads(&self) -> Block {
+        self.context().row_threads()
+    }
+
+    /// Whether a condition holds for any row whose threads [wait](Self::sync) with these.
+    pub(crate) fn any_row(&self, condition: Val<bool>) -> Val<bool> {
+        self.context().any_row(condition)
+    }
+
+    /// Waits for its threads, and orders their accesses to shared memory.
+    pub(crate) fn sync(&self) {
+        match self.threads().warps() {
+            1 => sync_warp(),
+            _ => sync_block(),
+        }
     }
 
     pub(crate) fn set_words(&self, first: usize, index: Val<u32>, words: &[Word]) {

@@ -44,11 +44,17 @@ impl Word {
     }
 }
 
+impl From<Word> for AnyVal {
+    fn from(word: Word) -> Self {
+        Self::from_bits(word.ty, word.bits)
+    }
+}
+
 impl Merge for Word {
     type Merged = Self;
 
     fn merge(self, merger: &mut Merger) -> Self {
-        let value = AnyVal::from_bits(self.ty, self.bits).merge(merger);
+        let value = AnyVal::from(self).merge(merger);
         Self::new(value.to_bits(), self.ty)
     }
 }
@@ -69,7 +75,7 @@ impl<'a> Monoid<'a> {
         }
     }
 
-    pub(super) fn combine(&self, a: &[Word], b: &[Word]) -> Words {
+    pub(crate) fn combine(&self, a: &[Word], b: &[Word]) -> Words {
         (self.operation)(a, b)
     }
 

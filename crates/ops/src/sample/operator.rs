@@ -91,7 +91,7 @@ impl Operator for SampleOperator {
         let idle = device.sm_count() as usize / class.rows;
         let share = (MANY_ROWS * device.sm_count() as usize / class.rows).max(1);
         let most_threads = (SMALL_BLOCK << share.ilog2())
-            .max(class.vocabulary / 64)
+            .max(class.vocabulary / 256)
             .min(1024);
         let default = SampleConfig {
             threads: (class.vocabulary / kernel::ITEMS as usize).clamp(WARP as usize, most_threads)

@@ -1,15 +1,19 @@
-//! Each warp has a run of consecutive elements. One kernel counts what the runs keep, and the next moves
-//! it. That reads the mask twice, but no block waits for another, as each would in a look-back.
+//! Each warp has a run of consecutive elements. One kernel packs the mask into bits, and counts what the
+//! runs keep. The next moves that, so no block waits for another, as each would in a look-back.
 
 use std::ops::Add;
 
 use warploom_runtime::lang::{
-    AnyVal, AnyView, Block, In, Out, Val, Var, WARP, Warp, block_index, block_size, device,
-    lane_index, set_block, set_blocks_per_sm, set_grid, thread_index, unroll, warp_index,
+    AnyVal, AnyView, Block, In, InOut, Out, Val, Var, WARP, Warp, block_index, block_size, device,
+    lane_index, set_block, set_blocks_per_sm, set_grid, shared, sync_warp, thread_index, unroll,
+    warp_index,
 };
 
 use super::SelectConfig;
 use crate::parameters::Parameters;
+
+/// The elements that a warp takes at a time: a word of bits for each lane.
+pub(super) const STEP: u32 = WARP * u32::BITS;
 
 #[derive(Clone, Copy, Hash)]
 pub(super) struct Constants {
@@ -27,60 +31,39 @@ impl Constants {
             view
         })
     }
-}
 
-/// A place, and whether its element is kept.
-type Item = ([Val<u32>; 1], Val<bool>);
-
-/// This warp's part of the mask.
-struct Run {
-    mask: AnyView,
-    len: Val<u32>,
-    items: u32,
-}
-
-impl Run {
-    /// Also sets the grid.
-    fn new(parameters: &Parameters, constants: Constants) -> Self {
-        let SelectConfig { threads, items } = constants.config;
-        set_block([threads]);
-        set_blocks_per_sm((768 / threads).clamp(1, 8));
+    /// Sets the grid, and gives where this warp's run starts and ends.
+    fn own_run(self, parameters: &Parameters) -> [Val<u32>; 2] {
+        set_block([self.config.threads]);
+        set_blocks_per_sm((1024 / self.config.threads).clamp(1, 8));
         set_grid([parameters.view("totals").shape()[0]]);
-        Self {
-            mask: constants
-                .view(parameters, "mask")
-                .expect("it is always given"),
-            len: parameters.number("run"),
-            items,
-        }
-    }
-
-    /// Visits some places of each lane at a time, with whether each is kept.
-    #[device]
-    fn each(&self, visit: &dyn Fn(&[Item])) {
-        let start = (block_index() * (block_size() / WARP) + warp_index()) * self.len;
-        let end = (start + self.len).min(self.mask.shape()[0]);
-        for first in (start..end).step_by(self.items * WARP) {
-            let item = |item: u32| {
-                let place = [first + lane_index() + item * WARP];
-                (place, self.mask.load_padded(&place, 1)[0].to_bits() != 0)
-            };
-            visit(&Vec::from_iter((0..self.items).map(item)));
-        }
+        let steps = parameters.view("bits").shape()[0] / WARP;
+        let own = parameters.number("steps").min(steps);
+        let warp = block_index() * (block_size() / WARP) + warp_index();
+        [warp, warp + 1].map(|warp| (warp * own).min(steps) * STEP)
     }
 }
 
-/// Writes how many each block keeps, and how many of those come before each of its warps.
+/// Writes the mask's bits, how many each block keeps, and how many of those come before each of its warps.
 #[device]
 pub(super) fn count(parameters: &Parameters, constants: Constants) {
+    let [start, end] = constants.own_run(parameters);
+    let mask = constants.view(parameters, "mask").expect("it is given");
+    let bits: Out<u32> = parameters.view("bits").with_dense_strides().typed();
     let totals: Out<u32> = parameters.view("totals").typed();
     let starts: Out<u32, 2> = parameters.view("starts").typed();
+
     let own = Var::new(0);
-    Run::new(parameters, constants).each(&|items| {
-        for &(_, is_kept) in unroll(items) {
-            own += is_kept.cast::<u32>();
+    for first in (start..end).step_by(STEP) {
+        let load = |word: u32| mask.load_padded(&[first + lane_index() + word * WARP], 1)[0];
+        let own_word = Var::new(0);
+        for (word, flag) in unroll(Vec::from_iter((0..WARP).map(|word| (word, load(word))))) {
+            let kept = Warp::WHOLE.ballot(flag.to_bits() != 0);
+            own_word = (lane_index() == word).select(kept, own_word);
         }
-    });
+        bits[first / u32::BITS + lane_index()] = own_word.get();
+        own += own_word.get().count_ones();
+    }
     let of_warp = own.get().warp_reduce(Add::add);
     let warps = Block::whole()
         .unscoped()
@@ -93,38 +76,67 @@ pub(super) fn count(parameters: &Parameters, constants: Constants) {
     }
 }
 
+/// A warp lists the places that a step keeps, and then moves their elements. So its stores are whole,
+/// and what the mask drops costs next to nothing.
 #[device]
 pub(super) fn select(parameters: &Parameters, constants: Constants) {
-    let run = Run::new(parameters, constants);
+    let [start, end] = constants.own_run(parameters);
+    let items = constants.config.items;
+    let bits: In<u32> = parameters.view("bits").with_dense_strides().typed();
     let totals: In<u32> = parameters.view("totals").with_dense_strides().typed();
     let starts: In<u32, 2> = parameters.view("starts").typed();
     let count: Out<u32> = parameters.view("count").typed();
     let [x, values, places] =
         ["x", "values", "places"].map(|name| constants.view(parameters, name));
+    let list = shared::<u16, 2>([block_size() / WARP, STEP]);
+    let list: InOut<u16> = list.transform(|layout| layout.freeze(0, warp_index()));
+    let word_at = |first: Val<u32>| bits.load_padded(first / u32::BITS + lane_index(), 1)[0];
 
+    let word = Var::new(word_at(start));
     let before = kept_before(&totals);
     if block_index() + 1 == totals.len() && thread_index() == 0 {
         count[0] = before + totals[block_index()];
     }
     let next = Var::new(before + starts[(block_index(), warp_index())]);
-    run.each(&|items| {
-        let loaded = x
-            .clone()
-            .map(|x| x.with_shape(run.mask.shape()).load_many(items));
-        for (item, &([place], is_kept)) in unroll(items.iter().enumerate()) {
-            let warp = Warp::WHOLE;
-            let lanes = warp.ballot(is_kept);
-            let rank = (lanes & warp.earlier_lanes()).count_ones();
-            let at = [is_kept.select(next + rank, u32::MAX)];
-            next += lanes.count_ones();
-            if let (Some(values), Some(loaded)) = (&values, &loaded) {
-                values.store_clipped(&at, &[loaded[item]]);
+    for first in (start..end).step_by(STEP) {
+        let kept = list_places(&list, word.get());
+        word = word_at(first + STEP);
+        for batch in (lane_index()..kept).step_by(items * WARP) {
+            let mut moves = Vec::new();
+            for rank in unroll((0..items).map(|item| batch + item * WARP)) {
+                let is_listed = rank < kept;
+                let place = first + list.load_where(rank % STEP, is_listed).cast::<u32>();
+                let value = x.as_ref().map(|x| x.load_where(&[place], is_listed));
+                moves.push(([is_listed.select(next + rank, u32::MAX)], place, value));
             }
-            if let Some(places) = &places {
-                places.store_clipped(&at, &[AnyVal::from(place).cast(places.element())]);
+            for (at, place, value) in unroll(moves) {
+                if let (Some(values), Some(value)) = (&values, value) {
+                    values.store_clipped(&at, &[value]);
+                }
+                if let Some(places) = &places {
+                    places.store_clipped(&at, &[AnyVal::from(place).cast(places.element())]);
+                }
             }
         }
-    });
+        next += kept;
+        sync_warp();
+    }
+}
+
+/// Lists the places of the bits that are set in the lanes' words, and gives their count.
+#[device]
+fn list_places(list: &InOut<u16>, word: Val<u32>) -> Val<u32> {
+    let counts = Warp::WHOLE.scan(word.count_ones(), 0.into(), Add::add);
+    let rest = Var::new(word);
+    let rank = Var::new(counts.inclusive);
+    while rest != 0 {
+        let bit = u32::BITS - 1 - rest.get().leading_zeros();
+        rank -= 1;
+        list[rank % STEP] = (lane_index() * u32::BITS + bit).cast::<u16>();
+        rest ^= Val::from(1u32) << bit;
+    }
+    sync_warp();
+    counts.total
 }
 
 /// How many the blocks before this one keep.

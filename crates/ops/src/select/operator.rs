@@ -6,7 +6,7 @@ use warploom_runtime::lang::ir::{Facts, Type};
 use warploom_runtime::{Device, Result, ensure};
 
 use super::NAME;
-use super::kernels::{self, Constants};
+use super::kernels::{self, Constants, STEP};
 use crate::copier::Copier;
 use crate::plan::config_text;
 use crate::rows::MAX_LINE;
@@ -18,7 +18,7 @@ const MAX_THREADS: u32 = 512;
 /// up the counts of all before it.
 const MAX_RUNS: usize = 256;
 
-/// The elements that a block selects from at a time.
+/// The elements that a block moves at a time.
 ///
 /// It prints as, and parses from, `threads=256,items=16`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -47,7 +47,7 @@ pub(super) struct Args<'a> {
 pub(super) struct Class {
     /// Those of the wider of an element and its mask.
     bytes: u32,
-    /// Whether the largest tiles would leave most multiprocessors idle.
+    /// Whether large blocks would leave most multiprocessors idle.
     is_short: bool,
 }
 
@@ -128,16 +128,8 @@ impl Operator for SelectOperator {
 
     fn candidates(&self, class: &Class, _: &Device) -> Result<Vec<SelectConfig>> {
         let most = class.max_items();
-        let tiles = if class.is_short {
-            [(256, 4), (128, 4), (512, 4), (256, 8)]
-        } else {
-            [
-                (256, most),
-                (256, most / 2),
-                (MAX_THREADS, most),
-                (MAX_THREADS, most / 2),
-            ]
-        };
+        let threads = if class.is_short { 64 } else { 256 };
+        let tiles = [(threads, most), (threads, most / 2), (threads / 2, most), (2 * threads, most)];
         Ok(tiles
             .map(|(threads, items)| SelectConfig { threads, items })
             .into())
@@ -192,32 +184,30 @@ impl Operator for SelectOperator {
             ("values", values),
             ("places", args.places.as_ref()),
         ];
-        let mut operands = vec![("mask", &mask)];
+        let mut operands = Vec::new();
         operands.extend(
             optional
                 .into_iter()
                 .filter_map(|(name, operand)| Some((name, operand?))),
         );
-        let is_dense = operands.iter().all(|(_, operand)| operand.strides[0] == 1);
+        let is_dense = mask.strides[0] == 1 && operands.iter().all(|(_, it)| it.strides[0] == 1);
         let constants = Constants { config, is_dense };
 
         let most_runs = MAX_RUNS * launcher.device().sm_count() as usize;
-        let step = (config.items * WARP) as usize;
-        let run = mask.len().div_ceil(most_runs).max(1).next_multiple_of(step);
+        let steps = mask.len().div_ceil(STEP as usize).max(1);
+        let run = steps.div_ceil(most_runs);
         let warps = (config.threads / WARP) as usize;
-        let blocks = mask.len().div_ceil(run * warps).max(1);
+        let blocks = steps.div_ceil(run * warps);
         // A shorter mask may have more blocks, and must not need more workspace.
-        let room = mask
-            .len()
-            .div_ceil(step)
-            .clamp(1, most_runs)
-            .div_ceil(warps);
+        let room = steps.min(most_runs).div_ceil(warps);
         let totals = Operand::in_workspace(launcher, Type::U32, &[room])?.slice(0, 0..blocks);
         let starts = Operand::in_workspace(launcher, Type::U32, &[room, warps])?;
+        let bits = Operand::in_workspace(launcher, Type::U32, &[steps * WARP as usize])?;
         let run = Operand::number(run);
         let counted = [
             ("mask", &mask),
-            ("run", &run),
+            ("steps", &run),
+            ("bits", &bits),
             ("totals", &totals),
             ("starts", &starts),
         ];
@@ -225,9 +215,10 @@ impl Operator for SelectOperator {
             kernels::count(parameters, constants)
         })?;
 
-        let [totals, starts] = [totals, starts].map(Operand::read_only);
+        let [bits, totals, starts] = [bits, totals, starts].map(Operand::read_only);
         operands.extend([
-            ("run", &run),
+            ("steps", &run),
+            ("bits", &bits),
             ("totals", &totals),
             ("starts", &starts),
             ("count", &count),

@@ -18,6 +18,7 @@ pub fn add(suite: &mut Suite) {
         keys_of_each_width_sort_alone_and_with_values,
         segments_of_mixed_lengths_sort,
         top_k_is_the_start_of_the_sorted_line,
+        a_small_k_is_found_among_any_ties_and_on_any_axis,
         every_candidate_sorts_and_selects_alike,
         a_warmed_sort_can_be_replayed,
         mistakes_are_named,
@@ -285,43 +286,51 @@ fn top_k_is_the_start_of_the_sorted_line(device: &Device) -> Outcome {
     check::<f32>(device, SortOrder::Ascending, &cases[..2])?;
     check::<i64>(device, SortOrder::Descending, &cases[1..2])?;
 
-    // Floats with few ties, or none, go by way of a shortlist.
-    let stream = &device.stream()?;
-    let rng = &mut fastrand::Rng::with_seed(9);
-    for k in [5, 50, 128] {
-        let x = Array::<f32, 2>::new(stream, [2, 9000], Lie::Dense, |_| rng.i32(-999..999).into());
-        check_top_k(
-            stream,
-            (&TopK::greatest(device), SortOrder::Descending),
-            &x,
-            1,
-            k,
-        )?;
-        let x = Array::<f64, 2>::new(stream, [1, 9000], Lie::Dense, |_| rng.f64());
-        check_top_k(
-            stream,
-            (&TopK::least(device), SortOrder::Ascending),
-            &x,
-            1,
-            k,
-        )?;
-    }
+    Ok(())
+}
 
-    // Where all are equal to the padding, the earliest are still the real ones.
-    let x = Array::<f32, 2>::new(stream, [1, 8200], Lie::Dense, |_| f64::NEG_INFINITY);
-    check_top_k(
-        stream,
-        (&TopK::greatest(device), SortOrder::Descending),
-        &x,
-        1,
-        30,
-    )
+fn a_small_k_is_found_among_any_ties_and_on_any_axis(device: &Device) -> Outcome {
+    fn check<T: Number>(device: &Device, order: SortOrder) -> Outcome {
+        let stream = &device.stream()?;
+        let plan = match order {
+            SortOrder::Ascending => TopK::least(device),
+            SortOrder::Descending => TopK::greatest(device),
+        };
+        // Passes over registers, one shortlist, and two or three in turn, along rows and down columns.
+        let cases = [
+            ([70, 6], 1, 2),
+            ([40, 70], 0, 7),
+            ([70, 264], 1, 3),
+            ([3, 9000], 1, 128),
+            ([1, 32_775], 1, 50),
+            ([530, 36], 0, 11),
+            ([18_000, 33], 0, 4),
+        ];
+        for (shape, axis, k) in cases {
+            let rng = &mut Rng::with_seed(9);
+            let mut fills: [&mut dyn FnMut([usize; 2]) -> f64; 4] = [
+                &mut |_| rng.f64() * 100.0,
+                &mut |at| at[axis] as f64,
+                &mut |at| if at[axis] == 5 { 1.0 } else { f64::NEG_INFINITY },
+                &mut |at| if at[axis] == 5 { 1.0 } else { f64::NAN },
+            ];
+            for (fill, lie) in fills.iter_mut().zip([Lie::Dense, Lie::Shifted].repeat(2)) {
+                let x = Array::new(stream, shape, lie, fill);
+                check_top_k::<T>(stream, (&plan, order), &x, axis, k)?;
+            }
+        }
+        Ok(())
+    }
+    check::<bf16>(device, SortOrder::Descending)?;
+    check::<f32>(device, SortOrder::Ascending)?;
+    check::<i32>(device, SortOrder::Descending)?;
+    check::<f64>(device, SortOrder::Ascending)
 }
 
 fn every_candidate_sorts_and_selects_alike(device: &Device) -> Outcome {
     let stream = &device.stream()?;
     let order = SortOrder::Descending;
-    for (len, k) in [(700, 700), (8300, 8300), (3000, 40)] {
+    for (len, k) in [(700, 700), (8300, 8300), (3000, 140)] {
         let x = keys::<i8, 2>(stream, [1, len], Lie::Dense);
         let dry_run = DryRun::of(stream, || {
             let plan = TopK::<i8, i64>::greatest(device);

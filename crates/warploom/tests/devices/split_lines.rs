@@ -26,7 +26,10 @@ pub fn add(suite: &mut Suite) {
         prefix_sums_go_down_columns,
         norms_and_their_gradients_take_any_line,
         one_huge_channel_leaves_its_neighbours_alone,
+        prefix_sums_of_unaligned_lines_go_either_way,
+        a_weights_gradient_is_summed_over_many_rows,
     );
+    add!(suite.gpu(Target::SM_75), a_long_prefix_sum_has_the_same_bits_each_time);
 }
 
 /// Each has its lines along axis 1. They are held by one thread, by several, and by none; in vectors
@@ -181,14 +184,67 @@ fn prefix_sums_go_down_columns(device: &Device) -> Outcome {
         let x = Array::new(stream, shape, lie, |_| rng.i8(-9..=9).into());
         let mut out = Array::poisoned(stream, shape, lie);
         plan.run(stream, x.view(), 1, out.view_mut())?;
-        let expected = by_line(&x.values, &lines(shape, &[1]), |line| {
-            let running = line.iter().scan(0.0, |sum, x| {
-                *sum += x;
-                Some(*sum)
-            });
-            running.collect()
+        out.check(stream, &by_line(&x.values, &lines(shape, &[1]), running_sums), EXACT, shape);
+    }
+    Ok(())
+}
+
+fn running_sums(line: &[f64]) -> Vec<f64> {
+    let add = |sum: &mut f64, x: &f64| {
+        *sum += x;
+        Some(*sum)
+    };
+    line.iter().scan(0.0, add).collect()
+}
+
+fn prefix_sums_of_unaligned_lines_go_either_way(device: &Device) -> Outcome {
+    let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(8));
+    let forward = PrefixSum::<i16>::inclusive(device);
+    let backward = PrefixSum::<i16>::inclusive(device).reversed();
+    // A warp holds a line, or a block does, or it streams, or it is cut into parts.
+    for shape in [[9, 601], [3, 2501], [40, 20_003], [2, 50_001]] {
+        let lines = lines(shape, &[1]);
+        let x = Array::new(stream, shape, Lie::Shifted, |_| rng.i8(-9..=9).into());
+        let mut out = Array::poisoned(stream, shape, Lie::Shifted);
+        forward.run(stream, x.view(), 1, out.view_mut())?;
+        out.check(stream, &by_line(&x.values, &lines, running_sums), EXACT, shape);
+
+        let reversed = Vec::from_iter(lines.into_iter().map(|line| line.into_iter().rev().collect()));
+        backward.run(stream, x.view(), 1, out.view_mut())?;
+        out.check(stream, &by_line(&x.values, &reversed, running_sums), EXACT, shape);
+    }
+    Ok(())
+}
+
+fn a_long_prefix_sum_has_the_same_bits_each_time(device: &Device) -> Outcome {
+    let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(9));
+    let plan = PrefixSum::<f32>::inclusive(device);
+    for shape in [[10_000_001, 1], [500_000, 12]] {
+        let x = Array::new(stream, shape, Lie::Dense, |_| rng.f64());
+        let mut out = Array::poisoned(stream, shape, Lie::Dense);
+        plan.run(stream, x.view(), 0, out.view_mut())?;
+        let expected = by_line(&x.values, &lines(shape, &[0]), running_sums);
+        out.check(stream, &expected, [1e-6, 0.0], shape);
+        let first = out.download(stream);
+        for _ in 0..3 {
+            plan.run(stream, x.view(), 0, out.view_mut())?;
+            assert!(out.download(stream) == first);
+        }
+    }
+    Ok(())
+}
+
+fn a_weights_gradient_is_summed_over_many_rows(device: &Device) -> Outcome {
+    let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(10));
+    // A thread holds a line, or a few do, or a block, or two. Some lines need a second try.
+    for shape in [[7, 1301, 4], [3, 700, 36], [2, 35, 1001], [1, 45, 4096], [1, 21, 8000]] {
+        let x = Array::<f32, 3>::new(stream, shape, Lie::Dense, |[_, row, _]| match row % 13 {
+            5 => 1e30 * rng.f64(),
+            _ => rng.f64(),
         });
-        out.check(stream, &expected, [0.0; 2], shape);
+        for norm in [Norm::layer(), Norm::rms()] {
+            check_norm(device, (norm, 2), &x, &lines(shape, &[2]))?;
+        }
     }
     Ok(())
 }

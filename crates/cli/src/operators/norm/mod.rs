@@ -172,7 +172,13 @@ impl Problem for Norm {
         })
     }
 
-    fn bytes(&self, _: &Tensors) -> usize {
-        Spec::new(self.ty, &self.shape).bytes() * if self.is_backward { 3 } else { 2 }
+    fn bytes(&self, tensors: &Tensors) -> usize {
+        let inputs = 1 + usize::from(self.is_backward);
+        let reads = match self.has_statistics {
+            true => 1,
+            false => self.lines().reads(inputs * self.ty.bytes() as usize),
+        };
+        let again = (reads - 1) * inputs * Spec::new(self.ty, &self.shape).bytes();
+        tensors.bytes().saturating_add(again)
     }
 }

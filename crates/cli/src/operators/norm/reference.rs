@@ -30,7 +30,7 @@ impl Statistics {
 
 impl Norm {
     /// The elements that share a mean.
-    fn lines(&self) -> Lines {
+    pub(super) fn lines(&self) -> Lines {
         let shape = &self.shape;
         let axis = self.channel_axis;
         let all_but = |shape: &[usize], outer: &[usize]| {

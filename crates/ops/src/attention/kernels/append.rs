@@ -49,6 +49,8 @@ pub(super) fn attention_append(
         block_m: BLOCK_M,
     };
     let scheduler = TileScheduler::single_tile(&sequences, partition);
+    // Without vectors, neighbouring threads must write neighbouring elements.
+    let vector = if flags.aligned_outputs { 8 } else { 1 };
     let transfer = |new, cache, scales, head_dim| Transfer {
         cache: with_page_size(
             with_any_heads(cache, layer.kv_heads, head_dim, flags.aligned_outputs),
@@ -56,7 +58,7 @@ pub(super) fn attention_append(
         ),
         new: with_any_heads(new, layer.kv_heads, head_dim, flags.aligned_inputs),
         scales: flags.has_scales.then_some(scales),
-        coalesced: Distribution::coalesced([BLOCK_M, smem_dim(head_dim)], block_size(), 8),
+        coalesced: Distribution::coalesced([BLOCK_M, smem_dim(head_dim)], block_size(), vector),
     };
     let [head_dim, head_dim_v] = layer.head_dims;
     let keys = transfer(k, k_cache, &tables.key_scales, head_dim);

@@ -14,7 +14,7 @@ use std::f32::consts::LOG2_E;
 
 use row::Row;
 use shortlist::Shortlist;
-use softmax::{FARTHEST, HALVING, Softmax, min_p_cutoff};
+use softmax::{HALVING, Softmax, min_p_cutoff};
 use warploom_runtime::lang::{
     AnyVal, AnyView, Block, Philox, Val, await_cluster_start, block_index, device, overlap_launch,
     set_block, set_blocks_per_sm, set_cluster, set_grid,
@@ -22,7 +22,7 @@ use warploom_runtime::lang::{
 
 use super::SampleConfig;
 
-/// The logits that a thread loads at a time, if it can load vectors. If not, it loads half as many.
+/// About so many logits make a thread's loads at a time.
 pub(super) const ITEMS: u32 = 16;
 
 pub(super) enum Setting {
@@ -68,25 +68,14 @@ pub(super) fn sample(
             greatest,
             scale,
         };
-        let draw = |softmax: Softmax, cutoff: Val<u32>, choose: &dyn Fn(Val<u32>)| {
-            let cutoff = softmax
-                .top_p(cutoff, top_p.typed())
-                .min(min_p_cutoff(min_p.typed()));
-            softmax.draw(cutoff, random_bits(seed.typed(), index), choose);
-        };
-        let k = top_k.typed();
+        let random = || random_bits(seed.typed(), index);
+        let (k, p, farthest) = (top_k.typed(), top_p.typed(), min_p_cutoff(min_p.typed()));
         let listed = shortlist.gather(softmax, own, k);
         if listed == 0 {
-            draw(softmax, softmax.top_k(k), &choose);
+            let cutoff = softmax.top_p(softmax.top_k(k), p).min(farthest);
+            softmax.draw(cutoff, random(), choose);
         } else if block_index() % config.cluster == 0 {
-            let logits = shortlist.sort(listed, k);
-            let block = Block::whole().commutative().unscoped();
-            let row = Row::new(&logits, 0.into(), listed, block, 1);
-            draw(
-                Softmax { row, ..softmax },
-                (FARTHEST - 1).into(),
-                &|place| choose(shortlist.token(place)),
-            );
+            shortlist.draw(listed, (k, p, farthest), &random, &choose);
         }
     } else {
         let first = row.first_of(greatest);

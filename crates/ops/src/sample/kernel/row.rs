@@ -5,6 +5,11 @@ use warploom_runtime::lang::{AnyView, Block, Val, Var, WARP, device, unroll};
 
 use super::ITEMS;
 
+/// The greatest of a number and those of some others that are not NaN.
+pub(super) fn greatest(first: Val<f32>, others: &[Val<f32>]) -> Val<f32> {
+    others.iter().fold(first, |most, &other| other.gt(most).select(other, most))
+}
+
 /// One row of logits, and the threads that share it. Each warp has a run of consecutive tokens.
 #[derive(Clone, Copy)]
 pub(super) struct Row<'a> {
@@ -53,8 +58,15 @@ impl<'a> Row<'a> {
     }
 
     /// Visits each of this thread's tokens, with its logit.
-    #[device]
     pub(super) fn each(self, visit: &dyn Fn(Val<u32>, Val<f32>)) {
+        self.each_vector(&|start, logits| {
+            (0u32..).zip(logits).for_each(|(offset, &logit)| visit(start + offset, logit));
+        });
+    }
+
+    /// The same a load at a time, with its first token.
+    #[device]
+    pub(super) fn each_vector(self, visit: &dyn Fn(Val<u32>, &[Val<f32>])) {
         let lane = self.block.warp().lane();
         let (own, step) = match self.is_blocked {
             true => (self.first + lane * self.share, 1),
@@ -62,7 +74,7 @@ impl<'a> Row<'a> {
         };
         let end = (own + self.share * step).min(self.len);
         let span = step * self.vector;
-        let loads = (ITEMS / self.vector).min(ITEMS / 2);
+        let loads = (ITEMS / self.vector).clamp(ITEMS / 4, ITEMS / 2);
         for first in (own..end).step_by(span * loads) {
             let starts = (0..loads).map(|load| first + load * span);
             let vectors = starts.map(|start| {
@@ -73,9 +85,8 @@ impl<'a> Row<'a> {
             });
             for (start, logits) in unroll(Vec::from_iter(vectors)) {
                 if start < end {
-                    for (offset, logit) in unroll((0u32..).zip(&logits)) {
-                        visit(start + offset, logit.cast(Type::F32).typed());
-                    }
+                    let widened = logits.iter().map(|logit| logit.cast(Type::F32).typed());
+                    visit(start, &Vec::from_iter(widened));
                 }
             }
         }
@@ -85,7 +96,7 @@ impl<'a> Row<'a> {
     #[device]
     pub(super) fn own_greatest(self) -> Val<f32> {
         let own = Var::new(f32::NEG_INFINITY);
-        self.each(&|_, logit| own = (logit > own).select(logit, own));
+        self.each_vector(&|_, logits| own = greatest(own.get(), logits));
         own.get()
     }
 

@@ -4,11 +4,12 @@
 use std::ops::Add;
 
 use warploom_runtime::lang::{
-    AnyView, Element, InOut, Val, Var, block_size, device, shared, sync_block, sync_warp,
-    thread_index, unroll,
+    Block, Element, InOut, Integer, Val, Var, block_size, device, shared, sync_block, sync_warp, thread_index,
+    unroll,
 };
 
-use super::softmax::{DISTANCE_BITS, FARTHEST, Softmax};
+use super::row::greatest;
+use super::softmax::{DISTANCE_BITS, FARTHEST, Softmax, nucleus, weight_of};
 
 /// Every pair of them is compared.
 const MAX_TOKENS: u32 = 512;
@@ -21,10 +22,10 @@ pub(super) struct Shortlist {
     capacity: u32,
     is_in_cluster: bool,
     count: InOut<u32>,
-    /// These three are in the order in which the tokens arrive, until they are sorted.
+    /// These three are in the order in which the tokens arrive.
     tokens: InOut<u32>,
     distances: InOut<u32>,
-    logits: InOut<f32, 2>,
+    shares: InOut<f32>,
 }
 
 impl Shortlist {
@@ -38,7 +39,7 @@ impl Shortlist {
             count: shared([1]),
             tokens: shared([capacity]),
             distances: shared([capacity]),
-            logits: shared([1, capacity]),
+            shares: shared([capacity]),
         };
         list.count.store_clipped(thread_index(), &[0.into()]);
         for array in unroll([&list.tokens, &list.distances]) {
@@ -65,11 +66,15 @@ impl Shortlist {
 
         let gathered = Var::new(0);
         if nearest <= cutoff {
-            softmax.row.each(&|token, logit| {
-                let distance = softmax.distance(logit);
-                if distance <= cutoff {
-                    self.push(token, distance, logit);
-                    gathered += 1;
+            softmax.row.each_vector(&|first, logits| {
+                if softmax.distance(greatest(f32::NEG_INFINITY.into(), logits)) <= cutoff {
+                    for (offset, &logit) in unroll((0u32..).zip(logits)) {
+                        let distance = softmax.distance(logit);
+                        if distance <= cutoff {
+                            self.push(first + offset, distance, softmax.share(logit));
+                            gathered += 1;
+                        }
+                    }
                 }
             });
         }
@@ -77,17 +82,16 @@ impl Shortlist {
         (count <= self.capacity).select(count, 0)
     }
 
-    fn push(&self, token: Val<u32>, distance: Val<u32>, logit: Val<f32>) {
+    fn push(&self, token: Val<u32>, distance: Val<u32>, share: Val<f32>) {
         let [count, tokens, distances] =
             [&self.count, &self.tokens, &self.distances].map(|array| self.of_first_block(array));
         let slot = count.atomic_add(0, 1);
         tokens.store_clipped(slot, &[token]);
         distances.store_clipped(slot, &[distance]);
-        self.of_first_block(&self.logits)
-            .store_clipped((0, slot), &[logit]);
+        self.of_first_block(&self.shares).store_clipped(slot, &[share]);
     }
 
-    fn of_first_block<T: Element, const R: usize>(&self, array: &InOut<T, R>) -> InOut<T, R> {
+    fn of_first_block<T: Element>(&self, array: &InOut<T>) -> InOut<T> {
         if self.is_in_cluster {
             array.in_block(0)
         } else {
@@ -95,37 +99,66 @@ impl Shortlist {
         }
     }
 
-    /// In the first block, puts the tokens in order, and gives their logits. Those that top-k leaves
-    /// out become NaN, which weighs nothing.
+    /// In the first block, draws among so many tokens as [`Softmax::draw`] would in the row, after top-k,
+    /// top-p and a greatest distance. Each thread has one token.
     #[device]
-    pub(super) fn sort(&self, count: Val<u32>, k: Val<u32>) -> AnyView {
+    pub(super) fn draw(
+        &self,
+        count: Val<u32>,
+        (k, p, farthest): (Val<u32>, Val<f32>, Val<u32>),
+        random: &dyn Fn() -> Val<u64>,
+        choose: &dyn Fn(Val<u32>),
+    ) {
         // The reduction that gave the count has a barrier only where there are several warps.
         sync_warp();
         let is_listed = thread_index() < count;
-        let token = self.tokens.load_padded(thread_index(), 1)[0];
-        let distance = self.distances.load_padded(thread_index(), 1)[0];
-        let logit = self.logits.load_where((0, thread_index()), is_listed);
-        let earlier = Var::new(0);
-        let nearer = Var::new(0);
-        for first in (0..is_listed.select(count, 0)).step_by(BATCH) {
-            let tokens = self.tokens.load_padded(first, BATCH);
-            let distances = self.distances.load_padded(first, BATCH);
-            for other in unroll(0..BATCH as usize) {
-                earlier += (tokens[other] < token).cast::<u32>();
-                nearer += (distances[other] < distance).cast::<u32>();
-            }
+        let others = is_listed.select(count, 0);
+        let own = thread_index() % self.capacity;
+        let distance = self.distances[own];
+        let share = Var::new(self.shares.load_where(own, is_listed));
+        let keep_if = |is_kept: Val<bool>| share = is_kept.select(share, 0.0);
+
+        let [nearer, _] = sums::<u32>(&self.distances, others, &|_| vec![1.into(); BATCH as usize]);
+        keep_if(nearer < k);
+        if p < 1.0 {
+            let block = Block::whole().commutative().unscoped();
+            let (goal, probability) = nucleus(p, block.reduce(weight_of(share.get()), Add::add));
+            let [nearer, _] = self.weigh::<u32>(&self.distances, others, probability(share.get()));
+            keep_if(nearer < goal);
         }
-        sync_block();
-        if is_listed {
-            self.tokens[earlier] = token;
-            self.logits[(0, earlier)] = (nearer < k).select(logit, f32::NAN);
+        keep_if(distance <= farthest);
+
+        let weight = weight_of(share.get());
+        let [start, total] = self.weigh::<u64>(&self.tokens, others, weight.cast());
+        if is_listed && random().mul_high(total) - start < weight {
+            choose(self.tokens[own]);
         }
-        sync_block();
-        self.logits.clone().into()
     }
 
-    /// The token at a place of the sorted list.
-    pub(super) fn token(&self, place: Val<u32>) -> Val<u32> {
-        self.tokens.load(place)
+    /// The [`sums`] of a weight from each thread.
+    fn weigh<S: Integer>(&self, keys: &InOut<u32>, count: Val<u32>, own: Val<u32>) -> [Val<S>; 2] {
+        let weights = shared::<u32, 1>([self.capacity]);
+        weights.store_clipped(thread_index(), &[own]);
+        sync_block();
+        sums(keys, count, &|first| weights.load_padded(first, BATCH))
     }
+}
+
+/// Among the first so many tokens, the weight of those whose key is less than this thread's, and that of
+/// all. `weights` gives a batch of them.
+#[device]
+fn sums<S: Integer>(
+    keys: &InOut<u32>,
+    count: Val<u32>,
+    weights: &dyn Fn(Val<u32>) -> Vec<Val<u32>>,
+) -> [Val<S>; 2] {
+    let own = keys.load_padded(thread_index(), 1)[0];
+    let [before, all] = [(); 2].map(|()| Var::new(Val::<S>::default()));
+    for first in (0..count).step_by(BATCH) {
+        for (key, weight) in unroll(keys.load_padded(first, BATCH).into_iter().zip(weights(first))) {
+            before += (key < own).select(weight, 0).cast::<S>();
+            all += weight.cast::<S>();
+        }
+    }
+    [before.get(), all.get()]
 }

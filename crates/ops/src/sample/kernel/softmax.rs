@@ -44,15 +44,18 @@ impl Softmax<'_> {
         (self.exact_distance(logit) + SHIFTER).bitcast::<u32>() & FARTHEST
     }
 
-    /// Visits this thread's tokens up to a distance, with their distances and their probabilities over
-    /// the greatest.
+    /// A logit's probability over the greatest.
+    pub(super) fn share(self, logit: Val<f32>) -> Val<f32> {
+        (self.exact_distance(logit) * (-1.0 / HALVING)).fast_exp2()
+    }
+
+    /// Visits this thread's tokens up to a distance, with their distances and their shares.
     #[device]
     fn each(self, cutoff: Val<u32>, visit: &dyn Fn(Val<u32>, Val<u32>, Val<f32>)) {
         self.row.each(&|token, logit| {
             let distance = self.distance(logit);
             if distance <= cutoff {
-                let share = (self.exact_distance(logit) * (-1.0 / HALVING)).fast_exp2();
-                visit(token, distance, share);
+                visit(token, distance, self.share(logit));
             }
         });
     }
@@ -78,11 +81,9 @@ impl Softmax<'_> {
         if !(p < 1.0) {
             return cutoff;
         }
-        // These weights add up to about one unit, and so fit 32 bits.
         let total = self.row.block.reduce(self.weight(cutoff), Add::add);
-        let factor = UNIT * UNIT / total.cast::<f32>();
-        let goal = (p * UNIT).cast::<u32>().max(1);
-        self.reaching(goal, cutoff, &|share| share.mul_add(factor, 0.5).cast())
+        let (goal, probability) = nucleus(p, total);
+        self.reaching(goal, cutoff, &probability)
     }
 
     /// The distance, up to a cutoff, at which the weights of the tokens add up to a goal.
@@ -131,6 +132,14 @@ impl Softmax<'_> {
     }
 }
 
-fn weight_of(share: Val<f32>) -> Val<u64> {
+/// What the probabilities that top-p keeps must add up to, and that of a share, among tokens of this
+/// total weight. All add up to about one unit, and so fit 32 bits.
+pub(super) fn nucleus(p: Val<f32>, total: Val<u64>) -> (Val<u32>, impl Fn(Val<f32>) -> Val<u32>) {
+    let factor = UNIT * UNIT / total.cast::<f32>();
+    let goal = (p * UNIT).cast::<u32>().max(1);
+    (goal, move |share: Val<f32>| share.mul_add(factor, 0.5).cast())
+}
+
+pub(super) fn weight_of(share: Val<f32>) -> Val<u64> {
     (share * UNIT).cast::<u32>().cast()
 }

@@ -4,22 +4,12 @@
 //! The counters start as zeros. The first word of their first line counts the tiles that have started,
 //! and each tile has a later line.
 
-use warploom_runtime::lang::{InOut, Val, Var, device, shared, sync_block, thread_index};
+use warploom_runtime::lang::{InOut, Val, Var, device};
 
 /// A status is zero until it is known. With this bit it is the count of its tile and all before it,
 /// and without it one more than the tile's own count.
 const IS_PREFIX: u32 = 1 << 31;
 
-/// Blocks take tiles in the order in which they start, so none waits for one that has no room to run.
-#[device]
-pub(super) fn next_tile(counters: &InOut<u32, 2>) -> Val<u32> {
-    let ticket = shared::<u32, 1>([1]);
-    if thread_index() == 0 {
-        ticket[0] = counters.atomic_add((0, 0), 1);
-    }
-    sync_block();
-    ticket[0]
-}
 
 /// One tile's status, for the items that one column counts.
 pub(super) struct Status<'a> {

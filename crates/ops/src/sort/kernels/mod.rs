@@ -3,7 +3,6 @@
 mod look_back;
 mod onesweep;
 mod segments;
-mod shortlist;
 mod tiles;
 
 pub(super) use onesweep::{DIGIT_BITS, RADIX, counters_shape};

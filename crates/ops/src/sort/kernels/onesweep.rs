@@ -11,7 +11,8 @@ use warploom_runtime::lang::{
     set_blocks_per_sm, set_grid, shared, sync_block, thread_index, unroll,
 };
 
-use super::look_back::{Status, next_tile};
+use super::look_back::Status;
+use crate::rows::take_ticket;
 use super::{Keys, Pairs, SortConfig, items};
 
 pub(in crate::sort) const DIGIT_BITS: u32 = 8;
@@ -97,7 +98,7 @@ pub(super) fn pass(
     set_grid([rows * tiles]);
     let block = Block::whole().unscoped();
     let counters: InOut<u32, 2> = counters.transform(|layout| layout.freeze(0, pass));
-    let index = next_tile(&counters);
+    let index = take_ticket(&counters.transform(|layout| layout.freeze(0, 0)));
     let row = index / tiles;
     let tile = index % tiles;
 

@@ -5,7 +5,7 @@ use warploom_runtime::lang::{
     set_blocks_per_sm, set_grid, shared, sync_block, unroll,
 };
 
-use super::{Keys, Pairs, SortConfig, items, shortlist};
+use super::{Keys, Pairs, SortConfig, items};
 
 /// The groups of a block, which has 128 threads or more.
 fn groups(config: SortConfig) -> u32 {
@@ -68,20 +68,8 @@ pub(super) fn select(
     // Reading the few again takes fewer registers than holding all, and their stores coalesce.
     let kept = shared::<u16, 2>([groups(config), config.tile().div_ceil(2)]);
     let kept: InOut<u16> = kept.transform(|layout| layout.freeze(0, block.group()));
-    let ty = from.keys.element();
-    let radix_keys = Vec::from_iter(keys.iter().map(|&key| order.radix_key(key)));
-    // Its barriers need the block to take one branch, and the high bits of integers seldom differ.
-    let is_done = match (groups(config) == 1 && ty.is_float(), ty.bits()) {
-        (false, _) => Val::from(false),
-        (true, 64) => shortlist::try_select::<u64>(block, (&radix_keys, 64), wanted, &kept),
-        (true, bits) => shortlist::try_select::<u32>(block, (&radix_keys, bits), wanted, &kept),
-    };
-    if !is_done {
-        for (place, (is_kept, slot)) in
-            unroll(places.iter().zip(block.select(&keys, order, wanted)))
-        {
-            kept.store_clipped(is_kept.select(slot, u32::MAX), &[place.cast()]);
-        }
+    for (place, (is_kept, slot)) in unroll(places.iter().zip(block.select(&keys, order, wanted))) {
+        kept.store_clipped(is_kept.select(slot, u32::MAX), &[place.cast()]);
     }
     sync_block();
     for slot in (block.thread()..wanted).step_by(config.threads) {
