@@ -137,7 +137,13 @@ impl Lines {
     pub fn reads(&self, element_bytes: usize) -> usize {
         const SECTOR_BYTES: usize = 32;
         let axes = self.inner.iter().zip(&self.inner_strides).rev();
-        let extend = |piece, (&extent, &stride)| if stride == piece { piece * extent } else { piece };
+        let extend = |piece, (&extent, &stride)| {
+            if stride == piece {
+                piece * extent
+            } else {
+                piece
+            }
+        };
         let piece_bytes = axes.fold(1, extend) * element_bytes;
         let sharers = (SECTOR_BYTES / piece_bytes.max(1)).min(self.count()).max(1);
         reads_of(self.length().saturating_mul(element_bytes * sharers))

@@ -370,7 +370,6 @@ impl<'a> Operand<'a> {
         part
     }
 
-
     /// Splits an axis into whole groups of `inner` elements, which are along the axis after it.
     pub(crate) fn split(self, axis: usize, inner: usize) -> Self {
         let groups = self.shape[axis].checked_div(inner).unwrap_or(0);

@@ -117,13 +117,13 @@ impl Class {
     fn default_config(&self) -> Config {
         let mut config = self.smallest_config();
         let has_whole_vectors = self.channel_vector() * self.element_bytes == VECTOR_BYTES;
-        // The outputs of a global pooling are few, and each has a long loop.
-        let is_global = self.slides.is_none() && self.footprints == [Footprint::looped(1); 3];
+        // Outputs that each have loops of their own share nothing, and may be few, as in a global pooling.
+        let is_looped = self.footprints == [Footprint::looped(1); 3];
         if self.footprints[1] == Footprint::SHARED {
             // Each row of a tile takes one more step of the loop, rather than a window's height more.
             config.pixels[1] = (2 * OUTPUTS / self.outputs(config)).clamp(1, 4);
         }
-        if is_global {
+        if is_looped {
             return config;
         }
         // Rows come first while they share loads. Channels share none, but all of the indices.

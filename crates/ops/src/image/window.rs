@@ -7,6 +7,8 @@ use super::{Footprint, Period, Pixel, Slides, Tile, box_coordinates, box_offsets
 
 /// The most taps for each output whose loop is unrolled.
 const MAX_UNROLLED: u32 = 27;
+/// The most windows over a pixel along a row that are unrolled, where those of other rows are not.
+const MAX_UNROLLED_ROW: u32 = 8;
 /// The longest side of a window whose rows are shared among those of a tile.
 const MAX_SHARED_SIDE: u32 = 1 << 7;
 /// The longest stride that the tiles of a gradient are made multiples of.
@@ -145,16 +147,41 @@ pub(crate) fn for_each_cover_group(
         };
         along(0, &|depth, t| {
             along(1, &|row, r| {
-                along(2, &|column, s| {
-                    body(&[Cover {
+                for_each_cover_row(slides[2], places[2], at[2], &|columns| {
+                    let cover = |&(column, s): &_| Cover {
                         pixel,
                         place: [depth, row, column],
                         tap: [t, r, s],
-                    }])
+                    };
+                    body(&Vec::from_iter(columns.iter().map(cover)));
                 });
             });
         });
     }
+}
+
+/// [`for_each_cover`] with all the places at once if they are few, so that their loads are on their way
+/// together. Those that have no tap on the coordinate are outside.
+fn for_each_cover_row(
+    slide: Slide,
+    places: Val<u32>,
+    coordinate: Val<u32>,
+    body: &dyn Fn(&[(Val<u32>, Val<u32>)]),
+) {
+    let reach = (slide.size - 1) * slide.dilation;
+    if reach / slide.stride >= MAX_UNROLLED_ROW {
+        return for_each_cover(slide, places, coordinate, &|place, tap| {
+            body(&[(place, tap)])
+        });
+    }
+    let at = coordinate + slide.padding[0].cast_unsigned();
+    let cover = |back: u32| {
+        let distance = at % slide.stride + back * slide.stride;
+        let has_tap = distance.le(reach) & (distance % slide.dilation).eq(0);
+        let place = has_tap.select(at / slide.stride - back, u32::MAX);
+        (place, distance.min(reach) / slide.dilation)
+    };
+    body(&Vec::from_iter((0..=reach / slide.stride).rev().map(cover)));
 }
 
 /// The windows over a tile of whole strides, whose places lie at constant distances.

@@ -3,12 +3,13 @@
 
 use std::marker::PhantomData;
 
-use warploom_runtime::lang::ir::Type;
 use warploom_runtime::lang::Scalar;
+use warploom_runtime::lang::ir::Type;
 use warploom_runtime::{Device, Result, Stream, ensure};
 
 use super::backward_kernels::{
-    ALONG_X, COMOMENTS, GRADIENT, Kernels, OUT, PARAMETERS, PROJECTIONS, SLOTS, STATISTICS, WEIGHT, X,
+    ALONG_X, COMOMENTS, GRADIENT, Kernels, OUT, PARAMETERS, PROJECTIONS, SLOTS, STATISTICS, WEIGHT,
+    X,
 };
 use super::problem::{Kind, Lines};
 use super::{NAME, Norm};
@@ -186,7 +187,8 @@ impl Kernels {
         let mut terms = vec![of_weight.clone().or(of_bias.clone()), of_bias.or(of_weight)];
         terms.resize(WEIGHT, None);
         let first = Axes::from_fn(1, |_| true);
-        self.sums.launch(launcher, &shape, first, &terms, parameters)
+        self.sums
+            .launch(launcher, &shape, first, &terms, parameters)
     }
 
     /// One kernel takes each line whole, and saves its statistics for the gradients of the `parameters`.
@@ -211,7 +213,13 @@ impl Kernels {
             first[OUT].take_if(|_| is_in_place);
             self.by_line.launch_rows(launcher, shape, line, &first)?;
         }
-        self.sums.launch(launcher, shape, lines.unweighted(), &slots[..WEIGHT], parameters)?;
+        self.sums.launch(
+            launcher,
+            shape,
+            lines.unweighted(),
+            &slots[..WEIGHT],
+            parameters,
+        )?;
         match is_in_place && !is_empty {
             true => self.by_line.launch_rows(launcher, shape, line, &slots),
             false => Ok(()),
@@ -248,12 +256,15 @@ impl Kernels {
             Kind::Batch => {
                 inputs[WEIGHT] = None;
                 outputs[PARAMETERS..].clone_from_slice(parameters);
-                self.comoments.launch(launcher, shape, line, &inputs, &outputs)?;
+                self.comoments
+                    .launch(launcher, shape, line, &inputs, &outputs)?;
             }
             Kind::Layer | Kind::Rms => {
-                self.comoments.launch(launcher, shape, line, &inputs, &outputs)?;
+                self.comoments
+                    .launch(launcher, shape, line, &inputs, &outputs)?;
                 if has_parameters {
-                    self.sums.launch(launcher, shape, unweighted, &slots[..WEIGHT], parameters)?;
+                    self.sums
+                        .launch(launcher, shape, unweighted, &slots[..WEIGHT], parameters)?;
                 }
             }
             Kind::Group(_) => {
@@ -261,17 +272,21 @@ impl Kernels {
                 self.reserve(launcher, &mut outputs[COMOMENTS..PARAMETERS], &summaries)?;
                 let mut of_channels = Slots::default();
                 of_channels[COMOMENTS..ALONG_X].clone_from_slice(&outputs[COMOMENTS..ALONG_X]);
-                self.comoments.launch(launcher, shape, by_channel, &inputs, &of_channels)?;
+                self.comoments
+                    .launch(launcher, shape, by_channel, &inputs, &of_channels)?;
                 // Any slot of theirs can lead.
                 outputs[X] = outputs[COMOMENTS].clone();
-                self.by_group.launch_rows(launcher, &summaries, line, &outputs)?;
+                self.by_group
+                    .launch_rows(launcher, &summaries, line, &outputs)?;
                 if has_parameters {
                     let mut terms = vec![outputs[ALONG_X].clone(), outputs[COMOMENTS].clone()];
                     terms.resize(WEIGHT, None);
-                    self.sums.launch(launcher, &summaries, unweighted, &terms, parameters)?;
+                    self.sums
+                        .launch(launcher, &summaries, unweighted, &terms, parameters)?;
                 }
             }
         }
-        self.by_element.launch(launcher, shape, reduced, OUT, &slots)
+        self.by_element
+            .launch(launcher, shape, reduced, OUT, &slots)
     }
 }

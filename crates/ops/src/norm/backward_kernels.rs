@@ -49,7 +49,9 @@ pub(super) struct Kernels {
 impl Kernels {
     pub(super) fn new<W: Float>(norm: Norm, device: &Device) -> Self {
         let passes = |pressure, inputs, body: fn(Norm, &Row)| {
-            RowKernel::new(NAME, device, Mode::Passes(pressure), inputs, move |row| body(norm, row))
+            RowKernel::new(NAME, device, Mode::Passes(pressure), inputs, move |row| {
+                body(norm, row)
+            })
         };
         Self {
             norm,
@@ -93,20 +95,30 @@ fn by_line<W: Float>(norm: Norm, row: &Row) {
     row.set(STATISTICS, 0, statistics);
     let normalized = |item: Item| norm.normalized(item.read(X), statistics);
     let gradient = |item: Item| weighted::<W>(item, item.read(GRADIENT));
-    row.sum_over_rows(PARAMETERS, |item| item.read::<W>(GRADIENT) * normalized(item));
+    row.sum_over_rows(PARAMETERS, |item| {
+        item.read::<W>(GRADIENT) * normalized(item)
+    });
     row.sum_over_rows(PARAMETERS + 1, |item| item.read::<W>(GRADIENT));
 
     let terms = |item: Item| (gradient(item) * normalized(item), gradient(item));
     let (along_x, along_mean) = row.reduce(Default::default(), add, terms);
     let projections = (along_x * share(row), along_mean * share(row));
-    row.each(|item| item.write(OUT, project(norm, item, gradient(item), statistics, projections)));
+    row.each(|item| {
+        item.write(
+            OUT,
+            project(norm, item, gradient(item), statistics, projections),
+        )
+    });
 }
 
 /// The statistics and the projections of a line with these comoments.
 fn summarize<W: Float>(norm: Norm, line: Comoments<W>) -> (Statistics<W>, Projections<W>) {
     let statistics = norm.statistics(line.moments);
     let share = line.moments.count.recip();
-    (statistics, (statistics.along_x(line) * share, line.sum * share))
+    (
+        statistics,
+        (statistics.along_x(line) * share, line.sum * share),
+    )
 }
 
 fn comoments<W: Float>(norm: Norm) -> Box<Steps<Comoments<W>>> {
@@ -134,7 +146,10 @@ fn comoments<W: Float>(norm: Norm) -> Box<Steps<Comoments<W>>> {
 fn by_group<W: Float>(norm: Norm, row: &Row) {
     let of_channel = |item: Item| item.get::<Comoments<W>>(COMOMENTS);
     let weigh = |item: Item| of_channel(item).times(weighted(item, Val::nearest(1.0)));
-    let (statistics, projections) = summarize(norm, row.reduce(Default::default(), Comoments::combine, weigh));
+    let (statistics, projections) = summarize(
+        norm,
+        row.reduce(Default::default(), Comoments::combine, weigh),
+    );
     row.each(|item| {
         item.set(STATISTICS, statistics);
         item.set(PROJECTIONS, projections);
@@ -144,7 +159,8 @@ fn by_group<W: Float>(norm: Norm, row: &Row) {
 
 fn by_element<W: Float>(norm: Norm, row: &Row) {
     row.each(|item| {
-        let project = |of| project::<W>(norm, item, of, item.get(STATISTICS), item.get(PROJECTIONS));
+        let project =
+            |of| project::<W>(norm, item, of, item.get(STATISTICS), item.get(PROJECTIONS));
         // Batch norm's weight is the same all along a line, so its projections have none.
         let result = match norm.kind {
             Kind::Batch => weighted(item, project(item.read(GRADIENT))),
@@ -158,7 +174,10 @@ fn sums<W: Float>(norm: Norm) -> Box<Steps<(Val<W>, Val<W>)>> {
     let terms = move |item: Item| {
         let (x, gradient) = (item.read::<W>(X), item.read::<W>(GRADIENT));
         match item.optional::<W>(STATISTICS) {
-            Some(_) => (gradient * norm.normalized(x, item.get(STATISTICS)), gradient),
+            Some(_) => (
+                gradient * norm.normalized(x, item.get(STATISTICS)),
+                gradient,
+            ),
             None => (x, gradient),
         }
     };

@@ -51,7 +51,10 @@ impl<W: Float> Statistics<W> {
     /// The sum of some of the line's normalised elements, each times its gradient.
     pub(super) fn along_x(&self, some: Comoments<W>) -> Val<W> {
         let sum = some.product_about(self.mean, self.unit) * self.scale;
-        some.moments.count.eq(Val::default()).select(Val::default(), sum)
+        some.moments
+            .count
+            .eq(Val::default())
+            .select(Val::default(), sum)
     }
 }
 

@@ -29,9 +29,13 @@ const MIN_ELEMENTS: usize = 1 << 15;
 fn parts_for(problem: &Problem, device: &Device) -> usize {
     let side_by_side = problem.rows_per_block(Mode::Parts);
     let blocks = problem.rows().div_ceil(side_by_side).max(1);
-    let bytes = problem.width().saturating_mul(side_by_side * problem.lead_bytes());
+    let bytes = problem
+        .width()
+        .saturating_mul(side_by_side * problem.lead_bytes());
     // Two parts would save less time than the second kernel takes.
-    let most = Some(bytes / MIN_BYTES / side_by_side.min(2)).filter(|&most| most > 3).unwrap_or(1);
+    let most = Some(bytes / MIN_BYTES / side_by_side.min(2))
+        .filter(|&most| most > 3)
+        .unwrap_or(1);
     (BLOCKS_PER_SM * device.sm_count() as usize / blocks)
         .min(most)
         .max(1)

@@ -7,7 +7,9 @@ use warploom_runtime::lang::{Element, Scalar, Val};
 use warploom_runtime::{Device, Result, Stream};
 
 use crate::copier::Copier;
-use crate::rows::{Axes, Item, Mode, Monoid, Operand, Problem, RowGroup, RowKernel, Values, Word, statuses};
+use crate::rows::{
+    Axes, Item, Mode, Monoid, Operand, Problem, RowGroup, RowKernel, Values, Word, statuses,
+};
 use crate::source::{Input, Output};
 use crate::types::with_type;
 use crate::{Number, Sink, Source};
@@ -109,7 +111,11 @@ impl Kernels {
         let (part_bytes, enough) = (part_bytes >> crate::lab(2), enough << crate::lab(3));
         let length = part_bytes / self.wide.bytes() as usize / side_by_side;
         let is_whole = blocks == 0 || blocks >= enough || problem.width() <= 2 * length;
-        if is_whole { 1 } else { problem.width().div_ceil(length) }
+        if is_whole {
+            1
+        } else {
+            problem.width().div_ceil(length)
+        }
     }
 
     fn run<'a>(
@@ -134,7 +140,8 @@ impl Kernels {
             let statuses = statuses(launcher, &shape, axis, parts, self.wide)?;
             self.copier.zero(launcher, &statuses)?;
             let slots = [x.clone(), out.clone(), statuses.free(axis, None)].map(Some);
-            self.scan.launch_parts(launcher, self.problem(line, &slots)?, parts)
+            self.scan
+                .launch_parts(launcher, self.problem(line, &slots)?, parts)
         })
     }
 }

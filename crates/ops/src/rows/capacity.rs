@@ -47,13 +47,10 @@ fn held_by_block(problem: &Problem, mode: Mode, inputs: usize) -> usize {
 
 /// Into how many [sums over rows](super::Row::sum_over_rows) a problem's rows are best divided: one for
 /// each block, or pair of blocks, that is resident. `None` if its lines do not suit such sums.
-pub(super) fn partial_sums(
-    problem: &Problem,
-    mode: Mode,
-    inputs: usize,
-    device: &Device,
-) -> Option<usize> {
-    let blocks_per_line = problem.width().div_ceil(held_by_block(problem, mode, inputs));
+pub(super) fn partial_sums(problem: &Problem, inputs: usize, device: &Device) -> Option<usize> {
+    let blocks_per_line = problem
+        .width()
+        .div_ceil(BLOCK * HELD_BYTES / held_bytes(problem, inputs));
     let is_plain = problem.shape.len() == problem.row_axes + 1 && !problem.lies_across_rows();
     // Larger clusters leave multiprocessors unused, so that some would wait for a second wave.
     let most = device.target().max_cluster().min(2) as usize;

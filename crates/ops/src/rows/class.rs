@@ -29,6 +29,9 @@ pub(super) struct Limits {
     pub(super) max_cluster: usize,
 }
 
+/// A launch with fewer threads leaves much of a device idle, and is as slow as one thread's work.
+const FEW_THREADS: usize = 1 << 16;
+
 /// All of a geometry that follows from the problem, and the room that it leaves to a [`RowConfig`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct RowClass {
@@ -95,6 +98,8 @@ impl RowClass {
 
         let held_bytes = held_bytes(problem, inputs) * chunk[0] * chunk[1];
         let most = match mode {
+            // More rows in a block share the wait for its loads.
+            _ if problem.first_sum.is_some() => (HELD_BYTES / held_bytes).clamp(1, 24),
             // Beside a peeled line, weights are read element by element, which takes registers too.
             Mode::Passes(pressure)
                 if pressure == Pressure::High || peels && pressure != Pressure::Low =>
@@ -148,7 +153,11 @@ impl RowClass {
             usual,
             most,
             threads: threads.map(|threads| threads.max(limits.min_threads)),
-            max_cluster: if suits_clusters { limits.max_cluster } else { 1 },
+            max_cluster: if suits_clusters {
+                limits.max_cluster
+            } else {
+                1
+            },
         }
     }
 
@@ -375,6 +384,7 @@ impl RowClass {
         let is_pointwise = self.mode == Mode::Pointwise;
         // Short lines come several at a time, unless their threads meet at barriers.
         let wanted = match self.geometry.across_rows {
+            _ if self.rows * (threads as usize) < FEW_THREADS => 1,
             false if threads <= WARP => self.usual as u32,
             true if threads == 1 => self.usual as u32 / 2,
             _ => 1,

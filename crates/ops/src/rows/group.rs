@@ -19,6 +19,8 @@ pub(crate) type RunValue<'a> = dyn Fn(&[Item]) -> Words + 'a;
 /// The lines of a chunk's rows, or one part of each, shared by some threads.
 pub(crate) struct RowGroup<'a> {
     pub(super) context: &'a Context<'a>,
+    /// Which part of the lines it has. If they are reversed, the parts count from their end.
+    pub(super) part: Val<u32>,
     /// Where its vectors start, in each slot.
     starts: Vec<Val<u64>>,
     /// Where they start in the line, and the elements in them.
@@ -40,11 +42,11 @@ pub(crate) struct RowGroup<'a> {
 }
 
 impl<'a> RowGroup<'a> {
-    /// The group of this number, or one row of it to `retry`. A retry has one chunk at a time, so as
+    /// A part of the group of this number, or of one row of it to `retry`. A retry has one chunk at a time, so as
     /// to need no more registers than the first try.
     pub(super) fn new(
         context: &'a Context<'a>,
-        number: Val<u32>,
+        [number, part]: [Val<u32>; 2],
         exists: Val<bool>,
         retry: Option<Val<u32>>,
     ) -> Self {
@@ -65,8 +67,8 @@ impl<'a> RowGroup<'a> {
         let origins = Vec::from_iter(origins.map(Option::unwrap_or_default));
         let own = Chunk::of_rows(context, origins.clone(), rows, exists);
 
-        let part = mirrored(geometry, context.part, context.parts);
-        let mut first = (part * context.length).min(context.width);
+        let mut first =
+            (mirrored(geometry, part, context.parts) * context.length).min(context.width);
         let mut count = exists.select((context.width - first).min(context.length), 0);
         // With one axis in the line, the part's start can go into the addresses once.
         let mut starts = match line_axes {
@@ -111,6 +113,7 @@ impl<'a> RowGroup<'a> {
         };
         let mut group = Self {
             context,
+            part,
             starts,
             first,
             count,
@@ -124,7 +127,9 @@ impl<'a> RowGroup<'a> {
         };
         if streamed.is_none() {
             let chunks = group.chunks(0.into(), geometry.chunks, false);
-            group.held.extend(chunks.into_iter().chain(group.last.take()));
+            group
+                .held
+                .extend(chunks.into_iter().chain(group.last.take()));
         }
         group
     }
@@ -164,7 +169,8 @@ impl<'a> RowGroup<'a> {
             }
             let present = in_order.lt(self.count) | is_whole;
             let addresses = self.context.along(&self.starts, &at);
-            self.own.along_line(addresses, self.first + place, vector, present)
+            self.own
+                .along_line(addresses, self.first + place, vector, present)
         };
         (0..count).map(chunk).collect()
     }
@@ -177,6 +183,11 @@ impl<'a> RowGroup<'a> {
 
     fn visit_span(&self, offset: Val<u32>, count: u32, is_whole: bool, visit: &dyn Fn(&[Chunk])) {
         let chunks = self.chunks(offset, count, is_whole);
+        if self.context.geometry.is_ordered {
+            // Its threads meet in each span, and no load is then on its way.
+            let next = self.chunks(offset + self.span(count), count, false);
+            next.iter().for_each(Chunk::prefetch);
+        }
         visit(&chunks);
         for chunk in &chunks {
             chunk.flush(&self.are_kept.borrow());
@@ -212,12 +223,7 @@ impl<'a> RowGroup<'a> {
         let whole = self.count / span * span;
         range(0, whole)
             .step_by(span)
-            .for_each(|offset| {
-                if crate::lab(0) == 1 {
-                self.chunks(offset + span, count, false).iter().for_each(Chunk::prefetch);
-                }
-                self.visit_span(offset, count, true, visit)
-            });
+            .for_each(|offset| self.visit_span(offset, count, true, visit));
         // Each chunk of the rest is combined by itself, which takes more registers.
         let few = count.min(4);
         range(whole, self.count)
@@ -304,11 +310,12 @@ impl<'a> RowGroup<'a> {
                 let lanes = threads.warp().scan(of_chunk(chunk), identity(), combine);
                 let starts = combine(before.clone(), lanes.exclusive);
                 for (row, start) in rows.clone().zip(starts.chunks(monoid.identity.len())) {
-                    self.in_order(chunk, row).fold(start.to_vec(), |before, item| {
-                        let own = value(item);
-                        visit(item, &before, &own);
-                        monoid.combine(&before, &own)
-                    });
+                    self.in_order(chunk, row)
+                        .fold(start.to_vec(), |before, item| {
+                            let own = value(item);
+                            visit(item, &before, &own);
+                            monoid.combine(&before, &own)
+                        });
                 }
                 before = combine(before, lanes.total);
             }

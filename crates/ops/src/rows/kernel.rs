@@ -11,6 +11,9 @@ use super::operator::Body;
 use super::sums::Sums;
 use super::{MAX_LINE, Problem, RowGroup, take_ticket};
 
+/// How many blocks ahead of its own a part of a scan prefetches: about as many as run at once.
+const PARTS_AHEAD: u32 = 256;
+
 /// An operand, as the kernel has it. Strides are in bytes.
 pub(super) struct Slot {
     pub(super) class: OperandClass,
@@ -34,8 +37,6 @@ pub(super) struct Context<'a> {
     /// The elements of each part of a line.
     pub(super) length: Val<u32>,
     pub(super) parts: Val<u32>,
-    /// Which of them this block has. If the line is reversed, they count from its end.
-    pub(super) part: Val<u32>,
     pub(super) sums: Sums,
     /// This thread's place among those of its line in its block.
     pub(super) thread: Val<u32>,
@@ -178,7 +179,8 @@ fn retry(context: &Context, own: &[RowGroup], number: impl Fn(Val<u32>) -> Val<u
             // By way of the choice, its addresses are not the first try's, which would then hold
             // registers to the end.
             let number = needs_retry.select(number(repeat), 0);
-            let group = RowGroup::new(context, number, needs_retry, Some(turn % height));
+            let place = [number, own[0].part];
+            let group = RowGroup::new(context, place, needs_retry, Some(turn % height));
             body(&group);
             group.flush();
             if turns > 1 {
@@ -259,8 +261,6 @@ pub(super) fn trace(
             true => blocks.lt(parts / 16),
             false => (geometry.across_rows && geometry.has_parts).into(),
         };
-        let block = rows_go_first.select(index % blocks.max(1), index / parts);
-        let part = rows_go_first.select(index / blocks.max(1), index % parts);
         let context = Context {
             geometry,
             inputs,
@@ -270,7 +270,6 @@ pub(super) fn trace(
             width,
             length,
             parts,
-            part,
             sums,
             thread,
         };
@@ -278,34 +277,44 @@ pub(super) fn trace(
         if !geometry.is_chained() {
             await_inputs();
         }
-        let number = |block: Val<u32>, repeat: Val<u32>| {
+        let number = |index: Val<u32>, repeat: Val<u32>| {
+            let block = rows_go_first.select(index % blocks.max(1), index / parts);
             block.min(blocks) * per_block + side + repeat * rows
         };
         // All loads come before any store, which could alias them and so hold them back.
-        let groups_of = |block| {
-            let numbers = (0..repeats).map(|repeat| number(block, repeat.into()));
-            let group = |number: Val<u32>| RowGroup::new(&context, number, number.lt(total), None);
+        let groups_of = |index: Val<u32>| {
+            let part = rows_go_first.select(index / blocks.max(1), index % parts);
+            let numbers = (0..repeats).map(|repeat| number(index, repeat.into()));
+            let group =
+                |number: Val<u32>| RowGroup::new(&context, [number, part], number.lt(total), None);
             Vec::from_iter(numbers.map(group))
         };
-        let work = |block, own: &[RowGroup]| {
+        let prefetch = |index| groups_of(index).iter().for_each(RowGroup::prefetch);
+        let work = |index, own: &[RowGroup]| {
             own.iter().for_each(body);
             own.iter().for_each(RowGroup::flush);
-            retry(&context, own, |repeat| number(block, repeat), body);
+            retry(&context, own, |repeat| number(index, repeat), body);
         };
         if geometry.first_sum.is_none() {
-            let own = groups_of(block);
+            let own = groups_of(index);
+            if geometry.is_chained() {
+                // Memory then stays busy while the parts wait for one another.
+                when((index + PARTS_AHEAD).lt(clusters), || {
+                    prefetch(index + PARTS_AHEAD)
+                });
+            }
             await_cluster_start();
-            return work(block, &own);
+            return work(index, &own);
         }
         await_cluster_start();
-        range(block, blocks).step_by(clusters.max(1)).for_each(|block| {
-            let own = groups_of(block);
-            if crate::lab(1) == 0 {
-            groups_of(block + clusters).iter().for_each(RowGroup::prefetch);
-            }
-            work(block, &own);
-            context.end_exchanges();
-        });
+        range(index, blocks)
+            .step_by(clusters.max(1))
+            .for_each(|index| {
+                let own = groups_of(index);
+                prefetch(index + clusters);
+                work(index, &own);
+                context.end_exchanges();
+            });
         context.store_sums(index);
     });
     program.map(lang::Program::into_ir)

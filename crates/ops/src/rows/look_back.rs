@@ -73,7 +73,7 @@ impl RowGroup<'_> {
         let before = Vars::new(of_rows.identity.clone());
         let own = Vars::new(totals);
         // This part's ancestor at each level in turn, the level's first node, and its size.
-        let index = Var::new(self.context.part);
+        let index = Var::new(self.part);
         let first = Var::new(0);
         let nodes = Var::new(self.context.parts);
         // Whether it is that ancestor's last leaf.
@@ -130,7 +130,9 @@ impl RowGroup<'_> {
                 read.push(Word::new(statuses.iter().rfold(0.into(), join), ty));
             }
             totals.set(read);
-            is_pending = !are_known.into_iter().fold(Val::from(true), |all, it| all & it);
+            is_pending = !are_known
+                .into_iter()
+                .fold(Val::from(true), |all, it| all & it);
         }
         totals.get()
     }

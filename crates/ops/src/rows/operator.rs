@@ -211,8 +211,7 @@ impl RowKernel {
 
     /// See [`partial_sums`].
     pub(crate) fn partial_sums(&self, problem: &Problem) -> Option<usize> {
-        let mode = self.0.operator().mode;
-        partial_sums(problem, mode, self.inputs(), self.device())
+        partial_sums(problem, self.inputs(), self.device())
     }
 
     /// Runs it on each element of `shape`, in the order that suits the operand in slot `lead`.

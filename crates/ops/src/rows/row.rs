@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use warploom_runtime::lang::ir::Type;
-use warploom_runtime::lang::{Block, DeviceIterator, Element, Val, Var, range, sync_block, sync_warp};
+use warploom_runtime::lang::{
+    Block, DeviceIterator, Element, Val, Var, range, sync_block, sync_warp,
+};
 
 use super::kernel::Context;
 use super::{Item, Monoid, RowGroup, Values, Word};
@@ -40,7 +42,7 @@ impl Row<'_> {
 
     /// Which part of the line this is.
     pub fn part(&self) -> Val<u32> {
-        self.context().part
+        self.group.part
     }
 
     /// A pass that reads and writes each element.
@@ -77,27 +79,24 @@ impl Row<'_> {
         V::of(&self.group.reduce_in_warp(self.alone(), &monoid, &of_run))
     }
 
-    /// The combinations of so many runs of this thread's elements. They wait for no other thread.
+    /// The combination of this thread's elements alone.
     pub(crate) fn reduce_in_thread<W: Element>(
         &self,
-        runs: u32,
         identity: Val<W>,
         combine: impl Fn(Val<W>, Val<W>) -> Val<W>,
         value: impl Fn(Item) -> Val<W>,
-    ) -> Vec<Val<W>> {
-        let totals = Vec::from_iter((0..runs).map(|_| Var::new(identity)));
+    ) -> Val<W> {
+        let total = Var::new(identity);
         self.group.spans(&|chunks| {
-            let mut totals = totals.iter().cycle();
             for chunk in chunks {
-                let values = Vec::from_iter(chunk.items(self.index).map(&value));
-                let per_chunk = (runs as usize).div_ceil(chunks.len());
-                for (some, total) in values.chunks(values.len().div_ceil(per_chunk)).zip(&mut totals) {
-                    let own = some.iter().copied().fold(total.get(), &combine);
-                    total.set(chunk.present.select(own, total.get()));
-                }
+                let own = chunk
+                    .items(self.index)
+                    .map(&value)
+                    .fold(total.get(), &combine);
+                total.set(chunk.present.select(own, total.get()));
             }
         });
-        totals.iter().map(Var::get).collect()
+        total.get()
     }
 
     /// The second half, which a row of one warp does not have.
@@ -192,7 +191,10 @@ impl Row<'_> {
     /// index of its free axis.
     pub(crate) fn copy_now(&self, (from, source): (usize, Val<u32>), to: (usize, Val<u32>)) {
         let own = &self.group.own;
-        self.store_now(to, own.get_at(from, self.index, &[self.ty(from)], source)[0]);
+        self.store_now(
+            to,
+            own.get_at(from, self.index, &[self.ty(from)], source)[0],
+        );
     }
 
     /// Likewise [`Self::write`].
@@ -205,7 +207,6 @@ impl Row<'_> {
         own.set(slot, self.index, Some(index), &[word], true.into());
         own.flush(&self.group.are_kept.borrow());
     }
-
 
     /// The threads that share it.
     pub(crate) fn threads(&self) -> Block {

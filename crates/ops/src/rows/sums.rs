@@ -23,7 +23,10 @@ pub(super) struct Sums {
 impl Sums {
     /// Zeros for each slot that is a sum.
     pub(super) fn new(geometry: &Geometry, slots: &[Option<Slot>]) -> Self {
-        let slots = slots.iter().enumerate().skip(geometry.first_sum.unwrap_or(usize::MAX));
+        let slots = slots
+            .iter()
+            .enumerate()
+            .skip(geometry.first_sum.unwrap_or(usize::MAX));
         let slots = Vec::from_iter(slots.filter_map(|(index, slot)| Some((index, slot.as_ref()?))));
         let [_, width] = geometry.chunk;
         let zeros = |&(index, slot): &(usize, &Slot)| {
@@ -31,7 +34,8 @@ impl Sums {
             // Neighbouring threads have neighbouring vectors, and so different banks.
             let vector = width.min(VECTOR_BYTES / ty.bytes());
             let shape = [geometry.chunks, width / vector, block_size(), vector];
-            let array = AnyView::shared(ty, &shape).transform(|it| it.permute([0, 2, 1, 3]).merge(2..4));
+            let array =
+                AnyView::shared(ty, &shape).transform(|it| it.permute([0, 2, 1, 3]).merge(2..4));
             for chunk in 0..geometry.chunks {
                 let at = [chunk.into(), thread_index(), 0.into()];
                 array.store_clipped(&at, &vec![AnyVal::nearest(ty, 0.0); width as usize]);
@@ -67,7 +71,10 @@ impl Row<'_> {
                 };
                 let at = [index, thread_index(), 0.into()];
                 let sums = array.load_padded(at, chunk.width);
-                let added = sums.iter().zip(chunk.items(self.index)).map(|(&sum, item)| sum + term(item));
+                let added = sums
+                    .iter()
+                    .zip(chunk.items(self.index))
+                    .map(|(&sum, item)| sum + term(item));
                 let added = Vec::from_iter(added);
                 when(chunk.present & is_kept, || array.store_clipped(at, &added));
             }
@@ -104,7 +111,8 @@ impl Context<'_> {
         let partials = unsafe { InOut::<W, 2>::from_raw_parts(slot.address, layout) };
         let own = range(thread_index(), chunks * threads * width).step_by(block_size());
         own.for_each(|own| {
-            let [chunk, thread, element] = [own / width / threads, own / width % threads, own % width];
+            let [chunk, thread, element] =
+                [own / width / threads, own / width % threads, own % width];
             let sum = Var::new(Val::<W>::default());
             range(0, rows).for_each(|side| {
                 sum.set(sum.get() + array.load([chunk, side * threads + thread, element]));

@@ -129,7 +129,12 @@ impl Operator for SelectOperator {
     fn candidates(&self, class: &Class, _: &Device) -> Result<Vec<SelectConfig>> {
         let most = class.max_items();
         let threads = if class.is_short { 64 } else { 256 };
-        let tiles = [(threads, most), (threads, most / 2), (threads / 2, most), (2 * threads, most)];
+        let tiles = [
+            (threads, most),
+            (threads, most / 2),
+            (threads / 2, most),
+            (2 * threads, most),
+        ];
         Ok(tiles
             .map(|(threads, items)| SelectConfig { threads, items })
             .into())

@@ -311,7 +311,13 @@ fn a_small_k_is_found_among_any_ties_and_on_any_axis(device: &Device) -> Outcome
             let mut fills: [&mut dyn FnMut([usize; 2]) -> f64; 4] = [
                 &mut |_| rng.f64() * 100.0,
                 &mut |at| at[axis] as f64,
-                &mut |at| if at[axis] == 5 { 1.0 } else { f64::NEG_INFINITY },
+                &mut |at| {
+                    if at[axis] == 5 {
+                        1.0
+                    } else {
+                        f64::NEG_INFINITY
+                    }
+                },
                 &mut |at| if at[axis] == 5 { 1.0 } else { f64::NAN },
             ];
             for (fill, lie) in fills.iter_mut().zip([Lie::Dense, Lie::Shifted].repeat(2)) {

@@ -29,7 +29,10 @@ pub fn add(suite: &mut Suite) {
         prefix_sums_of_unaligned_lines_go_either_way,
         a_weights_gradient_is_summed_over_many_rows,
     );
-    add!(suite.gpu(Target::SM_75), a_long_prefix_sum_has_the_same_bits_each_time);
+    add!(
+        suite.gpu(Target::SM_75),
+        a_long_prefix_sum_has_the_same_bits_each_time
+    );
 }
 
 /// Each has its lines along axis 1. They are held by one thread, by several, and by none; in vectors
@@ -184,7 +187,12 @@ fn prefix_sums_go_down_columns(device: &Device) -> Outcome {
         let x = Array::new(stream, shape, lie, |_| rng.i8(-9..=9).into());
         let mut out = Array::poisoned(stream, shape, lie);
         plan.run(stream, x.view(), 1, out.view_mut())?;
-        out.check(stream, &by_line(&x.values, &lines(shape, &[1]), running_sums), EXACT, shape);
+        out.check(
+            stream,
+            &by_line(&x.values, &lines(shape, &[1]), running_sums),
+            EXACT,
+            shape,
+        );
     }
     Ok(())
 }
@@ -207,11 +215,25 @@ fn prefix_sums_of_unaligned_lines_go_either_way(device: &Device) -> Outcome {
         let x = Array::new(stream, shape, Lie::Shifted, |_| rng.i8(-9..=9).into());
         let mut out = Array::poisoned(stream, shape, Lie::Shifted);
         forward.run(stream, x.view(), 1, out.view_mut())?;
-        out.check(stream, &by_line(&x.values, &lines, running_sums), EXACT, shape);
+        out.check(
+            stream,
+            &by_line(&x.values, &lines, running_sums),
+            EXACT,
+            shape,
+        );
 
-        let reversed = Vec::from_iter(lines.into_iter().map(|line| line.into_iter().rev().collect()));
+        let reversed = Vec::from_iter(
+            lines
+                .into_iter()
+                .map(|line| line.into_iter().rev().collect()),
+        );
         backward.run(stream, x.view(), 1, out.view_mut())?;
-        out.check(stream, &by_line(&x.values, &reversed, running_sums), EXACT, shape);
+        out.check(
+            stream,
+            &by_line(&x.values, &reversed, running_sums),
+            EXACT,
+            shape,
+        );
     }
     Ok(())
 }
@@ -237,7 +259,13 @@ fn a_long_prefix_sum_has_the_same_bits_each_time(device: &Device) -> Outcome {
 fn a_weights_gradient_is_summed_over_many_rows(device: &Device) -> Outcome {
     let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(10));
     // A thread holds a line, or a few do, or a block, or two. Some lines need a second try.
-    for shape in [[7, 1301, 4], [3, 700, 36], [2, 35, 1001], [1, 45, 4096], [1, 21, 8000]] {
+    for shape in [
+        [7, 1301, 4],
+        [3, 700, 36],
+        [2, 35, 1001],
+        [1, 45, 4096],
+        [1, 21, 8000],
+    ] {
         let x = Array::<f32, 3>::new(stream, shape, Lie::Dense, |[_, row, _]| match row % 13 {
             5 => 1e30 * rng.f64(),
             _ => rng.f64(),

@@ -51,6 +51,16 @@ const UNALIGNED: [WarpTiling; 7] = [
     ([32, 128], [2, 2]),
 ];
 
+/// Those that TMA feeds on a target without `wgmma`.
+const LARGE_WITHOUT_WGMMA: [WarpTiling; 6] = [
+    ([128, 64], [2, 2]),
+    ([128, 128], [2, 2]),
+    ([128, 128], [2, 4]),
+    ([128, 192], [2, 4]),
+    ([128, 256], [2, 4]),
+    ([256, 128], [4, 2]),
+];
+
 /// The rows and columns of the GEMV kernel's tiles.
 const GEMV_TILES: [[u32; 2]; 8] = [
     [1, 1],
@@ -225,10 +235,11 @@ impl Model {
         // Beside a producer that keeps its registers, three warps share a quarter of them all.
         let is_crowded = config.specialized().is_some() && config.warps() > 4;
         let is_short = is_crowded || self.target.register_overhead() > 0;
+        let only_stores = self.aligned && !reads && !self.has_other_outputs();
         match self.target.has(Feature::Wgmma) {
             false if arithmetic.block.is_some() && is_crowded => 16,
             false if arithmetic.block.is_some() || arithmetic.is_fp8() && is_short => 32,
-            false if converts || self.uses_fma() || is_crowded => 64,
+            false if converts || self.uses_fma() || is_crowded && !only_stores => 64,
             _ if (!self.aligned || config.is_swap_ab()) && reads && is_tight => 64,
             _ if config.is_swap_ab() && converts && config.tile[0] > 128 => 64,
             _ if config.is_swap_ab() && reads => 96,
@@ -517,11 +528,10 @@ impl Model {
         }
         let has_wgmma = self.target.has(Feature::Wgmma);
         if !has_wgmma {
-            // Half the depth leaves room for several stages in 99 KB.
-            for depth in [line, line / 2] {
-                add([128, 128], depth, [2, 2]);
-                add([128, 128], depth, [2, 4]);
-                add([128, 64], depth, [2, 2]);
+            for (tile @ [rows, columns], warps) in LARGE_WITHOUT_WGMMA {
+                // Half the depth costs twice the barriers, but leaves room for stages in 99 KB.
+                let stages = self.target.shared_bytes() / self.stage_bytes([rows, columns, line]);
+                add(tile, if stages < 4 { line / 2 } else { line }, warps);
             }
         }
         if !has_wgmma || self.arithmetic.is_wide() || self.arithmetic.b_instructions.is_some() {

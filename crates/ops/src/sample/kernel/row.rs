@@ -7,7 +7,9 @@ use super::ITEMS;
 
 /// The greatest of a number and those of some others that are not NaN.
 pub(super) fn greatest(first: Val<f32>, others: &[Val<f32>]) -> Val<f32> {
-    others.iter().fold(first, |most, &other| other.gt(most).select(other, most))
+    others
+        .iter()
+        .fold(first, |most, &other| other.gt(most).select(other, most))
 }
 
 /// One row of logits, and the threads that share it. Each warp has a run of consecutive tokens.
@@ -60,7 +62,9 @@ impl<'a> Row<'a> {
     /// Visits each of this thread's tokens, with its logit.
     pub(super) fn each(self, visit: &dyn Fn(Val<u32>, Val<f32>)) {
         self.each_vector(&|start, logits| {
-            (0u32..).zip(logits).for_each(|(offset, &logit)| visit(start + offset, logit));
+            (0u32..)
+                .zip(logits)
+                .for_each(|(offset, &logit)| visit(start + offset, logit));
         });
     }
 

@@ -4,8 +4,8 @@
 use std::ops::Add;
 
 use warploom_runtime::lang::{
-    Block, Element, InOut, Integer, Val, Var, block_size, device, shared, sync_block, sync_warp, thread_index,
-    unroll,
+    Block, Element, InOut, Integer, Val, Var, block_size, device, shared, sync_block, sync_warp,
+    thread_index, unroll,
 };
 
 use super::row::greatest;
@@ -88,7 +88,8 @@ impl Shortlist {
         let slot = count.atomic_add(0, 1);
         tokens.store_clipped(slot, &[token]);
         distances.store_clipped(slot, &[distance]);
-        self.of_first_block(&self.shares).store_clipped(slot, &[share]);
+        self.of_first_block(&self.shares)
+            .store_clipped(slot, &[share]);
     }
 
     fn of_first_block<T: Element>(&self, array: &InOut<T>) -> InOut<T> {
@@ -155,7 +156,11 @@ fn sums<S: Integer>(
     let own = keys.load_padded(thread_index(), 1)[0];
     let [before, all] = [(); 2].map(|()| Var::new(Val::<S>::default()));
     for first in (0..count).step_by(BATCH) {
-        for (key, weight) in unroll(keys.load_padded(first, BATCH).into_iter().zip(weights(first))) {
+        for (key, weight) in unroll(
+            keys.load_padded(first, BATCH)
+                .into_iter()
+                .zip(weights(first)),
+        ) {
             before += (key < own).select(weight, 0).cast::<S>();
             all += weight.cast::<S>();
         }

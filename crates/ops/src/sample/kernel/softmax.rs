@@ -137,7 +137,9 @@ impl Softmax<'_> {
 pub(super) fn nucleus(p: Val<f32>, total: Val<u64>) -> (Val<u32>, impl Fn(Val<f32>) -> Val<u32>) {
     let factor = UNIT * UNIT / total.cast::<f32>();
     let goal = (p * UNIT).cast::<u32>().max(1);
-    (goal, move |share: Val<f32>| share.mul_add(factor, 0.5).cast())
+    (goal, move |share: Val<f32>| {
+        share.mul_add(factor, 0.5).cast()
+    })
 }
 
 pub(super) fn weight_of(share: Val<f32>) -> Val<u64> {

@@ -10,7 +10,6 @@ use warploom_runtime::lang::{InOut, Val, Var, device};
 /// and without it one more than the tile's own count.
 const IS_PREFIX: u32 = 1 << 31;
 
-
 /// One tile's status, for the items that one column counts.
 pub(super) struct Status<'a> {
     pub(super) counters: &'a InOut<u32, 2>,

@@ -12,8 +12,8 @@ use warploom_runtime::lang::{
 };
 
 use super::look_back::Status;
-use crate::rows::take_ticket;
 use super::{Keys, Pairs, SortConfig, items};
+use crate::rows::take_ticket;
 
 pub(in crate::sort) const DIGIT_BITS: u32 = 8;
 pub(in crate::sort) const RADIX: u32 = 1 << DIGIT_BITS;

@@ -1,6 +1,7 @@
 //! The greatest or least few elements of each line.
 
 mod one_by_one;
+mod runs;
 mod shortlist;
 
 use std::marker::PhantomData;
@@ -12,25 +13,28 @@ use warploom_runtime::{Device, Result, Stream, ensure};
 use super::{Pairs, SortConfig, Sorter, check_places};
 use crate::rows::{Axes, MAX_LINE, Mode, Operand, Pressure, Problem, Row, RowKernel};
 use crate::source::{Input, Output};
+use crate::types::with_type;
 use crate::{Launcher, Number, Sink, Source};
 
 const NAME: &str = "top_k";
 
-// The slots of its row kernels. All but the first and `K` have the line as their free axis.
+// The slots of the kernels that select. All tensors but `X` and `RUNS` have the line as their free axis.
 const X: usize = 0;
 const X_BY_PLACE: usize = 1;
-/// If `x` is what an earlier selection has left, the place that each of its elements first had.
-const EARLIER_PLACES: usize = 2;
-const K: usize = 3;
-const VALUES: usize = 4;
-const PLACES: usize = 5;
+const K: usize = 2;
+const VALUES: usize = 3;
+const PLACES: usize = 4;
+/// If the line is cut into [`runs`], `X` is the k that these choose.
+const RUNS: usize = 5;
+const RUNS_BY_RANK: usize = 6;
+const BESTS_BY_RANK: usize = 7;
+const RUN_LENGTH: usize = 8;
 
 /// The greatest k of each kernel that selects by a shortlist.
 const SHORTLISTS: [usize; 6] = [4, 8, 16, 32, 64, 128];
-/// It takes lines that are at least so many times as long, and parts eight times that.
-const MIN_RATIO: usize = 8;
-/// What one block holds of some lines, counted as they are compared.
-const PART_BYTES: usize = 64 << 10;
+/// Of lines that are up to so many bytes in all, counted as they are compared, one block selects at once.
+const HELD_BYTES: usize = 32 << 10;
+const MODE: Mode = Mode::Passes(Pressure::Usual);
 
 /// The first k `T`s along an axis, in order, with their places as `I`s. They are the start of
 /// what [`Sort`](super::Sort) gives.
@@ -89,24 +93,21 @@ impl<T: Number, I: Integer> TopK<T, I> {
     }
 }
 
-fn problem<'a>(
-    from: &Pairs<Operand<'a>>,
-    axis: usize,
-    k: usize,
-    to: &Pairs<Operand<'a>>,
-) -> Result<Problem<'a>> {
-    let [by_place, to] = [from, to].map(|pairs| pairs.map(|it| it.clone().free(axis, None)));
-    let slots = [
-        Some(from.keys.clone()),
+/// The slots up to `PLACES`.
+fn slots<'a>(x: &Operand<'a>, axis: usize, to: &Pairs<Operand<'a>>) -> Vec<Option<Operand<'a>>> {
+    let by_place = to.map(|it| it.clone().free(axis, None));
+    vec![
+        Some(x.clone()),
+        Some(x.clone().free(axis, None)),
+        Some(Operand::number(to.keys.shape[axis])),
         Some(by_place.keys),
         by_place.values,
-        Some(Operand::number(k)),
-        Some(to.keys),
-        to.values,
-    ];
-    let shape = &from.keys.shape;
-    let line = Axes::from_fn(shape.len(), |other| other == axis);
-    Problem::new(NAME, shape, Some(line), X, &slots)
+    ]
+}
+
+fn whole_lines<'a>(x: &Operand<'a>, axis: usize, to: &Pairs<Operand<'a>>) -> Result<Problem<'a>> {
+    let line = Axes::from_fn(x.shape.len(), |other| other == axis);
+    Problem::new(NAME, &x.shape, Some(line), X, &slots(x, axis, to))
 }
 
 fn k(row: &Row) -> Val<u32> {
@@ -116,12 +117,8 @@ fn k(row: &Row) -> Val<u32> {
 /// Where a condition holds, puts the element at a place of the line at an index of the outputs.
 fn choose(row: &Row, condition: Val<bool>, index: Val<u32>, place: Val<u32>) {
     when(condition, || {
-        let first_place = match row.has(EARLIER_PLACES) {
-            true => row.read(EARLIER_PLACES, place),
-            false => place,
-        };
         row.copy_now((X_BY_PLACE, place), (VALUES, index));
-        row.write_now((PLACES, index), first_place);
+        row.write_now((PLACES, index), place);
     });
 }
 
@@ -131,6 +128,7 @@ struct Kernels {
     sorter: Sorter,
     is_forced: bool,
     one_by_one: RowKernel,
+    best_of_runs: RowKernel,
     shortlists: [RowKernel; SHORTLISTS.len()],
 }
 
@@ -142,61 +140,105 @@ impl Kernels {
             Type::I64 => shortlist::select::<i64, u64>,
             _ => shortlist::select::<u64, u64>,
         };
-        let mode = Mode::Passes(Pressure::Usual);
+        let find_best = with_type!(wide, W: Wide => runs::find_best::<W>);
         Self {
             wide,
             sorter: Sorter::new(NAME, device, order),
             is_forced: false,
-            one_by_one: RowKernel::in_blocks(NAME, device, mode, [1, 1], move |row| {
+            one_by_one: RowKernel::in_blocks(NAME, device, MODE, [1, 1], move |row| {
                 one_by_one::select(row, order)
             }),
+            best_of_runs: RowKernel::of_groups(
+                NAME,
+                device,
+                Mode::Parts,
+                [1, runs::TOGETHER],
+                Box::new(move |group| find_best(group, order)),
+            ),
             shortlists: SHORTLISTS.map(|most| {
-                // With fewer threads for a row, a block's lists would not fit in shared memory.
-                let threads = (most / 2).max(4);
-                RowKernel::in_blocks(NAME, device, mode, [1, threads], move |row| {
-                    by_shortlist(row, order, most as u32)
-                })
+                RowKernel::in_blocks(
+                    NAME,
+                    device,
+                    MODE,
+                    [1, shortlist::capacity(most)],
+                    move |row| by_shortlist(row, order, most),
+                )
             }),
         }
     }
 
-    /// Has each part of a line keep its first k, until one part is left.
+    /// Whether a problem's lines are best cut into runs.
+    fn has_runs(&self, lines: &Problem, k: usize) -> bool {
+        let held = HELD_BYTES / self.wide.bytes() as usize / lines.rows_per_block(MODE);
+        lines.width() > held.max(128 * k)
+    }
+
     fn select(
         &self,
         launcher: &mut Launcher,
         kernel: &RowKernel,
-        from: &Pairs<Operand>,
+        x: &Operand,
         axis: usize,
         to: &Pairs<Operand>,
     ) -> Result<()> {
-        let (shape, k) = (&from.keys.shape, to.keys.shape[axis]);
-        let whole = problem(from, axis, k, to)?;
-        let side_by_side = whole.rows_per_block(Mode::Passes(Pressure::Usual));
-        let held = (PART_BYTES >> crate::lab(4)) / self.wide.bytes() as usize / side_by_side;
-        let parts = whole.width().div_ceil(held.max(8 * MIN_RATIO * k));
-        if parts <= 1 {
-            return kernel.launch_parts(launcher, whole, 1);
+        let k = to.keys.shape[axis];
+        let lines = whole_lines(x, axis, to)?;
+        if !self.has_runs(&lines, k) {
+            return kernel.launch_parts(launcher, lines, 1);
         }
 
-        // The last parts may have fewer than k elements.
-        let length = whole.part_length(parts);
-        let mut kept = shape.clone();
-        kept[axis] = whole.width() / length * k + k.min(whole.width() % length);
-        let kept = Pairs::in_workspace(launcher, from.keys.ty, Some(Type::U32), &kept)?;
-        kernel.launch_parts(launcher, problem(from, axis, k, &kept)?, parts)?;
-        self.select(launcher, kernel, &kept.map(|it| it.clone().read_only()), axis, to)
+        // What is left after the last whole run is always among the candidates.
+        let length = runs::length(k, lines.width());
+        let in_runs = x.clone().split(axis, length);
+        let rank = in_runs.shape.len();
+        let run = Axes::from_fn(rank, |other| other == axis + 1);
+        let bests = Operand::in_workspace(launcher, x.ty, &run.without(&in_runs.shape))?;
+        let operands = [in_runs.clone(), bests.clone()].map(Some);
+        self.best_of_runs
+            .launch_rows(launcher, &in_runs.shape, run, &operands)?;
+
+        let chosen = Pairs::in_workspace(launcher, x.ty, Some(Type::U32), &to.keys.shape)?;
+        self.select(
+            launcher,
+            kernel,
+            &bests.squeeze(axis + 1).read_only(),
+            axis,
+            &chosen,
+        )?;
+
+        let by_rank = chosen.map(|it| it.clone().read_only().free(axis, None));
+        let mut slots = slots(x, axis, to);
+        slots.extend([
+            chosen.values.map(Operand::read_only),
+            by_rank.values,
+            Some(by_rank.keys),
+        ]);
+        let tensors = slots.iter_mut().flatten().filter(|it| !it.shape.is_empty());
+        tensors.for_each(|tensor| tensor.insert(axis + 1));
+        slots.push(Some(Operand::number(length)));
+        let mut shape = in_runs.shape.clone();
+        shape[axis] = k;
+        slots[X] = Some(in_runs.free(axis, Some(RUNS)));
+        let line = Axes::from_fn(rank, |other| other == axis || other == axis + 1);
+        kernel.launch_parts(
+            launcher,
+            Problem::new(NAME, &shape, Some(line), X, &slots)?,
+            1,
+        )
     }
 
-    /// The row kernel that suits so many of a line of `x`, if any does.
-    fn row_kernel(&self, x: &Operand, len: usize, k: usize) -> Option<&RowKernel> {
-        if self.is_forced || k == 0 || x.is_empty() || len > MAX_LINE {
+    /// The row kernel that suits so many of each line, if any does.
+    fn row_kernel(&self, lines: &Problem, k: usize) -> Option<&RowKernel> {
+        let len = lines.width();
+        if self.is_forced || k == 0 || lines.rows() == 0 || len > MAX_LINE {
             return None;
         }
-        if one_by_one::suits(k, len, x.ty.bits()) {
+        if one_by_one::suits(k, len, lines.lead_bytes()) {
             return Some(&self.one_by_one);
         }
         let index = SHORTLISTS.iter().position(|&most| k <= most)?;
-        (len >= MIN_RATIO * SHORTLISTS[index]).then_some(&self.shortlists[index])
+        let suits = self.has_runs(lines, k) || shortlist::suits(SHORTLISTS[index], lines);
+        suits.then_some(&self.shortlists[index])
     }
 
     fn run<'a>(
@@ -229,11 +271,12 @@ impl Kernels {
             values: Some(places),
         };
         check_places(NAME, &from, &to, axis)?;
-        let Some(kernel) = self.row_kernel(&from.keys, shape[axis], to.keys.shape[axis]) else {
+        let lines = whole_lines(&from.keys, axis, &to)?;
+        let Some(kernel) = self.row_kernel(&lines, to.keys.shape[axis]) else {
             return self.sorter.run(stream, workspace, from, axis, to);
         };
         kernel.run_with(workspace, stream, &mut |launcher| {
-            self.select(launcher, kernel, &from, axis, &to)
+            self.select(launcher, kernel, &from.keys, axis, &to)
         })
     }
 }

@@ -7,9 +7,9 @@ use crate::rows::{Item, Row};
 
 const PLACE_BITS: u32 = 8;
 
-/// Whether it suits so many of a line of elements of so many bits.
-pub(super) fn suits(k: usize, len: usize, bits: u32) -> bool {
-    bits <= 32 && matches!((k, len), (..=2, ..=256) | (..=8, ..=64))
+/// Whether it suits so many of a line of elements of so many bytes.
+pub(super) fn suits(k: usize, len: usize, bytes: usize) -> bool {
+    bytes <= 4 && matches!((k, len), (..=2, ..=256) | (..=8, ..=64))
 }
 
 pub(super) fn select(row: &Row, order: SortOrder) {
