@@ -44,6 +44,7 @@ impl Emitter<'_> {
                 // A nibble's top bit would ask for the byte's sign.
                 let selector = match selector.bits() {
                     Some(bits) => format!("{:#x}", bits & 0x7777),
+                    None if self.kernel.facts(selector).bits & 0x8888 == 0 => self.operand(selector),
                     None => {
                         let selector = self.operand(selector);
                         self.compute(Type::U32, "and.b32", &format!("{selector}, 0x7777"))

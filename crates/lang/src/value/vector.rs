@@ -101,6 +101,13 @@ impl<T: Half> Vector<T, 2> {
         Self([Val::from_any(halves[0]), Val::from_any(halves[1])])
     }
 
+    /// The inverse of [`Self::from_word`].
+    #[track_caller]
+    pub fn to_word(self) -> Val<u32> {
+        let _line = trace::line();
+        Val::from_ir(pack(Val::as_any_slice(&self.0))[0])
+    }
+
     /// `self * factor + addend` in one instruction, each rounded once. A target that has none for
     /// `bf16` rounds each to `f32` first.
     #[track_caller]

@@ -24,7 +24,7 @@ pub struct Blocks {
     pub codes: Codes,
     /// The weights that share a scale: a power of two, from 16 up.
     pub group: u32,
-    /// The narrowest type that holds every scale exactly.
+    /// See [`Encoding::scale_type`].
     pub scale_type: Type,
     /// The code of one of a block's weights.
     pub code: fn(block: &Bytes, index: Val<u32>) -> Val<u32>,

@@ -62,11 +62,6 @@ impl<'a> Bytes<'a> {
         (self.byte)(at.into_val())
     }
 
-    /// The same, as a signed integer.
-    pub fn signed(&self, at: impl IntoVal<u32>) -> Val<i32> {
-        (self.byte(at) << 24).bitcast::<i32>() >> 24
-    }
-
     /// One of the fields of 1, 2, 4 or 8 `bits` that lie from `start` on, the lowest first.
     pub fn field(&self, start: impl IntoVal<u32>, bits: u32, index: Val<u32>) -> Val<u32> {
         self.interleaved(start, bits, 1, index)

@@ -81,11 +81,11 @@ pub const Q2_K: Blocks = Blocks {
     record: &[0..16, 80..84],
     codes: Codes::Unsigned(2),
     group: 16,
-    scale_type: Type::F32,
+    scale_type: Type::F16,
     code: |block, index| block.interleaved(16, 2, 32, index),
     decode: |record, index| {
         let both = record.byte(index);
-        Group::scaled(record.f16(16) * (both & 15).cast::<f32>())
+        Group::multiple(record.f16(16), (both & 15).cast())
             .with_offset(-record.f16(18) * (both >> 4).cast::<f32>())
     },
 };
@@ -101,7 +101,7 @@ pub const Q3_K: Blocks = Blocks {
     },
     decode: |record, index| {
         let scale = record.interleaved(0, 4, 8, index) | record.interleaved(8, 2, 4, index) << 4;
-        Group::scaled(record.f16(12) * (scale.cast::<f32>() - 32.0)).with_zero(4.0)
+        Group::multiple(record.f16(12), (scale - 32).cast()).with_zero(4.0)
     },
     ..Q2_K
 };
@@ -139,7 +139,7 @@ pub const Q6_K: Blocks = Blocks {
         block.interleaved(0, 4, 64, index) | block.interleaved(128, 2, 32, index) << 4
     },
     decode: |record, index| {
-        Group::scaled(record.f16(16) * record.signed(index).cast::<f32>()).with_zero(32.0)
+        Group::multiple(record.f16(16), record.byte(index).cast()).with_zero(32.0)
     },
     ..Q2_K
 };
@@ -160,11 +160,10 @@ pub const IQ4_XS: Blocks = Blocks {
     weights: 256,
     bytes: 136,
     record: &[0..8],
-    scale_type: Type::F32,
     code: |block, index| block.interleaved(8, 4, 16, index),
     decode: |record, index| {
         let scale = record.field(4, 4, index) | record.field(2, 2, index) << 4;
-        Group::scaled(record.f16(0) * (scale.cast::<f32>() - 32.0))
+        Group::multiple(record.f16(0), (scale - 32).cast())
     },
     ..IQ4_NL
 };
@@ -187,11 +186,8 @@ fn scale_and_minimum(record: &Bytes, index: Val<u32>) -> Group {
     let shared = record.byte(12 + index % 4);
     let six_bits = |start: u32, low: Val<u32>| {
         let own = record.byte(start + index % 4);
-        index
-            .lt(4)
-            .select(own & 63, low | own >> 2 & 0x30)
-            .cast::<f32>()
+        index.lt(4).select(own & 63, low | own >> 2 & 0x30)
     };
-    Group::scaled(record.f16(0) * six_bits(4, shared & 15))
-        .with_offset(-record.f16(2) * six_bits(8, shared >> 4))
+    Group::multiple(record.f16(0), six_bits(4, shared & 15).cast())
+        .with_offset(-record.f16(2) * six_bits(8, shared >> 4).cast::<f32>())
 }

@@ -110,11 +110,12 @@ impl Panels {
     /// Which of a plane's words has the code of a register, and from which bit on.
     ///
     /// Four neighbours are in the four bytes of a word, where one mask finds them. Those that index a
-    /// table are four nibbles, as a permutation of bytes takes them.
+    /// table are four nibbles, as a permutation of bytes takes them. Two of FP4 are in a word's halves.
     pub(super) fn place(&self, plane: Plane, register: Val<u32>) -> [Val<u32>; 2] {
         let per_word = 32 / plane.bits;
         let within = register % per_word;
         let shift = match self.encoding.codes {
+            Codes::DOUBLED_FP4 => within % 2 * 16 + within / 2 * 4,
             Codes::Table(_) => within * 4,
             _ => within % 4 * 8 + within / 4 * plane.bits,
         };

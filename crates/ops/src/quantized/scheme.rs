@@ -85,7 +85,8 @@ pub struct Encoding {
     pub shares_records: bool,
     /// The bytes that serve a whole row, up to 8.
     pub row_bytes: u32,
-    /// The narrowest type that holds every scale exactly. Weights decode faster into that type.
+    /// The narrowest type that holds exactly whatever [`Group::scaled`] is given. Weights decode faster
+    /// for a type of 16 bits.
     pub scale_type: Type,
     /// Whether the last tensor has an `i32` for each column, which names its group: GPTQ's act-order.
     /// A block is then one group.
@@ -156,12 +157,11 @@ const MAX_BLOCK: u32 = 1 << 24;
 /// What makes weights of a group's codes: `(code − zero) · scale + offset`.
 #[derive(Clone, Copy, Debug)]
 pub struct Group {
-    /// The scale.
-    pub scale: Val<f32>,
-    /// The zero point: a whole number in the range of unsigned codes, and 0 for others.
-    pub zero: Val<f32>,
-    /// The offset.
-    pub offset: Val<f32>,
+    pub(super) scale: Val<f32>,
+    pub(super) zero: Val<f32>,
+    pub(super) offset: Val<f32>,
+    /// Whether the scale is one of the encoding's type [times](Self::multiple) a small integer.
+    pub(super) is_multiple: bool,
 }
 
 impl Group {
@@ -171,10 +171,19 @@ impl Group {
             scale,
             zero: 0.0.into(),
             offset: 0.0.into(),
+            is_multiple: false,
         }
     }
 
-    /// The same with a zero point.
+    /// One whose scale is a block's times an integer of its own, as in GGUF's K-quants.
+    pub fn multiple(of_block: Val<f32>, own: Val<i8>) -> Self {
+        Self {
+            is_multiple: true,
+            ..Self::scaled(of_block * own.cast::<f32>())
+        }
+    }
+
+    /// The same with a zero point: a whole number in the range of the codes, which are unsigned.
     #[must_use]
     pub fn with_zero(self, zero: impl IntoVal<f32>) -> Self {
         let zero = zero.into_val();

@@ -5,6 +5,7 @@ use warploom_runtime::lang::{
     Val, block_size, target, thread_index,
 };
 
+use super::decode::Method;
 use super::{Bytes, Group, PANEL_ROWS, Packed, Panels};
 
 /// The same run of bytes of several panels, in each stage.
@@ -143,9 +144,10 @@ pub(crate) struct Span {
     pub(crate) depth: u32,
 }
 
-/// The scale, the zero point and the offset of a panel's rows, for each so many columns of a span.
+/// The groups of a panel's rows, for each so many columns of a span, in the words of a method.
 pub(crate) struct Groups {
-    parts: [Tile<f32>; 3],
+    method: Method,
+    parts: [Tile<u32>; 3],
     columns: u32,
 }
 
@@ -198,7 +200,7 @@ impl<'a> Decoder<'a> {
     }
 
     /// Decodes the groups of a span. The threads of a row share that work, if there is enough.
-    pub(crate) fn groups(&self, stage: Stage, span: Span) -> Groups {
+    pub(crate) fn groups<T: Half>(&self, stage: Stage, span: Span) -> Groups {
         let Panels { encoding, k, .. } = self.strip.panels;
         let columns = encoding.group.min(span.depth).min(1 << k.trailing_zeros());
         let count = span.depth / columns;
@@ -218,21 +220,23 @@ impl<'a> Decoder<'a> {
             );
             // Past K a weight might be infinite, and would make NaN of the zeros of `x`.
             let is_inside = column.lt(k) | k.is_multiple_of(self.strip.depth);
-            [
-                is_inside.select(group.scale, 0.0),
-                group.zero,
-                is_inside.select(group.offset, 0.0),
-            ]
+            Group {
+                scale: is_inside.select(group.scale, 0.0),
+                offset: is_inside.select(group.offset, 0.0),
+                ..group
+            }
         };
         let groups = Vec::from_iter(
             (0..)
                 .zip(rows.values().iter().zip(indices.values()))
                 .map(decode),
         );
-        let part = |part: usize| {
-            Tile::from_values(&spread, groups.iter().map(|group| group[part]).collect())
-        };
+        let method = Method::of::<T>(encoding, &groups);
+        let prepare = |&group: &Group| method.prepare::<T>(encoding.codes, group);
+        let words = Vec::from_iter(groups.iter().map(prepare));
+        let part = |part: usize| Tile::from_values(&spread, words.iter().map(|it| it[part]).collect());
         Groups {
+            method,
             parts: [0, 1, 2].map(part),
             columns,
         }
@@ -289,17 +293,10 @@ impl<'a> Decoder<'a> {
         let own =
             Vec::from_iter((first..=(offset + panels.unit() - 1) / groups.columns).map(of_rows));
         let distribution = panels.distribution();
-        panels.decode(&words, &|register| {
+        panels.decode(&words, groups.method, &|register| {
             let [_, column] = distribution.element(0, register);
             let parts = &own[((offset + column) / groups.columns - first) as usize];
-            let [scale, zero, offset] = parts
-                .each_ref()
-                .map(|part| part.values()[self.row_of(&distribution, register)]);
-            Group {
-                scale,
-                zero,
-                offset,
-            }
+            parts.each_ref().map(|part| part.values()[self.row_of(&distribution, register)])
         })
     }
 }

@@ -113,7 +113,7 @@ pub(in crate::gemm) unsafe fn run<T: Half>(
                         first: slice * slice_depth,
                         depth: slice_depth,
                     };
-                    let groups = Vec::from_iter(decoders.iter().map(|it| it.groups(stage, span)));
+                    let groups = Vec::from_iter(decoders.iter().map(|it| it.groups::<T>(stage, span)));
                     for offset in unroll((0..slice_depth).step_by(panels.unit() as usize)) {
                         let decode =
                             |(it, groups): (&Decoder, _)| it.unit::<T>(stage, span, offset, groups);
