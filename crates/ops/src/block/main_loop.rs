@@ -29,6 +29,24 @@ pub trait MainLoop<A: Factor, B = A> {
         b: &SharedTile<B>,
         k_block: KBlock,
     );
+
+    /// Loads what a K block needs from global memory, such as the scales of sums of this distribution.
+    fn fetch(&self, _sums: &Distribution, _k_block: KBlock) -> Vec<Val<f32>> {
+        Vec::new()
+    }
+
+    /// [`Self::multiply`] with what [`Self::fetch`] has loaded. It gives the same for the next K block,
+    /// which may be past the last, and so loads that while its MMAs run.
+    fn multiply_fetched(
+        &self,
+        acc: &Accumulator<A::Sum>,
+        (a, b): (&SharedTile<A>, &SharedTile<B>),
+        k_block: KBlock,
+        _fetched: &[Val<f32>],
+    ) -> Vec<Val<f32>> {
+        self.multiply(acc, a, b, k_block);
+        Vec::new()
+    }
 }
 
 /// Where the tiles of one K block are from.
@@ -77,7 +95,7 @@ impl<T: Factor> MainLoop<T> for Direct {
 /// FP8 promotion. Tensor cores keep only 14 bits of a sum of 8-bit floats, so each K block is
 /// summed in a partial accumulator, which is then added in `f32`.
 ///
-/// It goes by pieces that fit in the registers. Before the product of each, `prepare` is given its
+/// It goes by pieces that fit in the registers. During the product of each, `prepare` is given its
 /// origin and distribution, and gives the way to add it.
 pub(crate) fn promoted<T: Factor, Add: FnOnce(Tile<T::Sum>, Tile<T::Sum>) -> Tile<T::Sum>>(
     acc: &Accumulator<T::Sum>,
@@ -97,12 +115,12 @@ pub(crate) fn promoted<T: Factor, Add: FnOnce(Tile<T::Sum>, Tile<T::Sum>) -> Til
     for row in (0..rows).step_by(height as usize) {
         for column in (0..columns).step_by(width as usize) {
             let piece = acc.piece([row, column], [height, width]);
-            let add = prepare([row, column], piece.distribution());
             let partial = Accumulator::zeros(piece.distribution());
             partial.set_product(
                 &a.part([row, 0], [height, block_k]),
                 &b.part([0, column], [block_k, width]),
             );
+            let add = prepare([row, column], piece.distribution());
             if acc.is_asynchronous() {
                 mma_wait(0);
             }

@@ -1,6 +1,7 @@
 //! A block's tile of a matrix product, over a range of K.
 
 use warploom_runtime::lang::{
+    Vars,
     Accumulator, Element, Factor, Filling, Order, Peers, Ring, Stage, Staged, Val, Window, device,
     mma_wait, require, when,
 };
@@ -196,26 +197,31 @@ impl<'a, A: Factor, B: Element> BlockProduct<'a, A, B> {
     pub fn mma(&self, acc: &Accumulator<A::Sum>, tile: ProductTile, k_range: KRange) {
         let Self { block, ring, .. } = self;
         let KRange { first, count } = k_range;
+        let next = Vars::new(self.fetch(tile, first));
+        let accumulate = |stage, index: Val<u32>| {
+            next.set(self.multiply(acc, stage, self.k_blocks(tile, first + index), &next.get()));
+        };
         if !block.is_specialized() {
             let is_cached = ring.stages() <= MAX_CACHED_STAGES;
             let load =
                 |index, stage: &Filling| self.copy(&stage.cached(is_cached), tile, first + index);
             for (index, stage) in block.mainloop(ring, count, &load) {
-                self.accumulate(acc, stage, tile, first + index);
+                accumulate(stage, index);
             }
         } else if self.is_asynchronous() {
             // Peel the first K block, so that its `wgmma` overwrites the accumulator and no zeroing
             // is needed.
-            self.multiply(acc, ring.acquire(), tile, first, true);
+            let peeled = self.k_blocks(tile, first).map(|it| KBlock { is_first: true, ..it });
+            next.set(self.multiply(acc, ring.acquire(), peeled, &next.get()));
             // One `wgmma` stays in flight, so each stage is released one K block late.
             for index in 1..count {
-                self.accumulate(acc, ring.acquire(), tile, first + index);
+                accumulate(ring.acquire(), index);
                 mma_wait(1);
                 ring.release();
             }
         } else {
             for index in 0..count {
-                self.accumulate(acc, ring.acquire(), tile, first + index);
+                accumulate(ring.acquire(), index);
                 ring.release();
             }
         }
@@ -274,7 +280,7 @@ impl<'a, A: Factor, B: Element> BlockProduct<'a, A, B> {
         tile: ProductTile,
         k_block: Val<u32>,
     ) {
-        self.multiply(acc, stage, tile, k_block, false);
+        self.multiply(acc, stage, self.k_blocks(tile, k_block), &self.fetch(tile, k_block));
     }
 
     fn accumulator_shape(&self) -> [u32; 2] {
@@ -330,39 +336,52 @@ impl<'a, A: Factor, B: Element> BlockProduct<'a, A, B> {
             .for_each(|(b, place)| stage.multicast(b, place, self.multicast[1]));
     }
 
+    /// The rows and columns of the sums that the main loop takes at a time. One that looks up scales
+    /// must know where in B its columns are, so it takes one gate's strip.
+    fn strip_shape(&self) -> [u32; 2] {
+        let [rows, columns] = self.accumulator_shape();
+        match self.main_loop.is_single_mma() {
+            true => [rows, columns],
+            false => [rows, self.output_columns()],
+        }
+    }
+
+    /// Where a K block of each such strip is from.
+    fn k_blocks(&self, tile: ProductTile, index: Val<u32>) -> impl Iterator<Item = KBlock> {
+        let [row, column] = self.origin(tile);
+        let strips = self.accumulator_shape()[1] / self.strip_shape()[1].max(1);
+        (0..strips).map(move |gate| KBlock {
+            batch: tile.batch,
+            origin: [row, self.b_column(column, gate)],
+            index,
+            is_first: false,
+        })
+    }
+
+    fn fetch(&self, tile: ProductTile, index: Val<u32>) -> Vec<Vec<Val<f32>>> {
+        let sums = self.block.grid().fragment(self.strip_shape());
+        Vec::from_iter(self.k_blocks(tile, index).map(|it| self.main_loop.fetch(&sums, it)))
+    }
+
+    /// Gives what the main loop has fetched for the next K block.
     fn multiply(
         &self,
         acc: &Accumulator<A::Sum>,
         stage: Stage,
-        tile: ProductTile,
-        index: Val<u32>,
-        is_first: bool,
-    ) {
-        let [rows, columns] = acc.distribution().shape();
+        k_blocks: impl Iterator<Item = KBlock>,
+        fetched: &[Vec<Val<f32>>],
+    ) -> Vec<Vec<Val<f32>>> {
+        let [_, columns] = self.accumulator_shape();
+        let [rows, width] = self.strip_shape();
         let [down, across] = self.block.grid().index();
-        let a = stage
-            .tile(&self.a)
-            .part((down * rows, 0), [rows, self.tile[2]]);
-        let [row, column] = self.origin(tile);
-        // A main loop that looks up scales must know where in B its columns are, so it takes one
-        // gate's strip at a time.
-        let width = if self.main_loop.is_single_mma() {
-            columns
-        } else {
-            self.output_columns().min(columns)
-        };
-        for gate in 0..columns / width.max(1) {
+        let a = stage.tile(&self.a).part((down * rows, 0), [rows, self.tile[2]]);
+        let of_strip = |(gate, (k_block, fetched)): (u32, (KBlock, &Vec<_>))| {
             let b = stage
                 .tile(&self.b)
                 .part((0, across * columns + gate * width), [self.b_rows(), width]);
-            let k_block = KBlock {
-                batch: tile.batch,
-                origin: [row, self.b_column(column, gate)],
-                index,
-                is_first,
-            };
             let sums = acc.piece([0, gate * width], [rows, width]);
-            self.main_loop.multiply(&sums, &a, &b, k_block);
-        }
+            self.main_loop.multiply_fetched(&sums, (&a, &b), k_block, fetched)
+        };
+        (0..).zip(k_blocks.zip(fetched)).map(of_strip).collect()
     }
 }

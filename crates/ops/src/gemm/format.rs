@@ -1,10 +1,11 @@
 //! Formats: what a GEMM's operands hold, and so which main loop multiplies them.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use warploom_runtime::lang::{
     Accumulator, Dim, Distribution, Element, Factor, In, Order, Parameter, SharedTile, Target,
-    Tile, Val, mma_wait,
+    Tile, Val,  mma_wait,
 };
 use warploom_runtime::{Arguments, Result, ensure};
 
@@ -312,35 +313,58 @@ where
 /// scaled as they are added.
 struct Scaling([In<f32, 3>; 2]);
 
+/// How many of an accumulator's columns are sure to share a scale, since it starts on a multiple of its
+/// width.
+fn shared_columns(sums: &Distribution) -> u32 {
+    1 << (sums.shape()[1] | BLOCK).trailing_zeros()
+}
+
 impl<T: Factor<Sum = f32>> MainLoop<T> for Scaling {
     fn multiply(&self, acc: &Accumulator, a: &SharedTile<T>, b: &SharedTile<T>, k_block: KBlock) {
-        let [of_a, of_b] = self
-            .0
-            .each_ref()
-            .map(|scales| scales.transform::<2>(|layout| layout.freeze(0, k_block.batch)));
-        let of_columns = of_b
-            .window((k_block.origin[1] / BLOCK, k_block.index), [1, 1])
-            .load(&Distribution::new())
-            .values()[0];
-        promoted(acc, a, b, |[row, _], piece| {
-            let rows = piece.reduced(Dim::Columns);
-            let of_rows = of_a
-                .window((k_block.origin[0] + row, k_block.index), rows.shape())
-                .load(&rows);
-            move |sums: Tile<f32>, partial: Tile<f32>| {
-                let scales = (of_rows * of_columns).broadcast(sums.distribution());
-                let terms = sums
-                    .values()
-                    .iter()
-                    .zip(partial.values())
-                    .zip(scales.values());
-                Tile::from_values(
-                    sums.distribution(),
-                    terms
-                        .map(|((&sum, partial), &scale)| partial.mul_add(scale, sum))
-                        .collect(),
-                )
-            }
+        let scales = MainLoop::<T>::fetch(self, acc.distribution(), k_block);
+        self.multiply_fetched(acc, (a, b), k_block, &scales);
+    }
+
+    /// The scales of this thread's rows, and then those of the columns.
+    fn fetch(&self, sums: &Distribution, k_block: KBlock) -> Vec<Val<f32>> {
+        let KBlock { batch, origin: [row, column], index, .. } = k_block;
+        let of_batch = |scales: &In<f32, 3>| scales.transform::<2>(|layout| layout.freeze(0, batch));
+        let [of_a, of_b] = self.0.each_ref().map(of_batch);
+        let rows = Tile::from_fn(&sums.reduced(Dim::Columns), |[offset, _]| row + offset);
+        let columns = (0..sums.shape()[1]).step_by(shared_columns(sums) as usize);
+        let of_rows = rows.values().iter().map(|&row| (&of_a, row));
+        let of_columns = columns.map(|offset| (&of_b, (column + offset) / BLOCK));
+        let load = |(scales, at): (&In<f32, 2>, Val<u32>)| scales.load_padded((at, index), 1)[0];
+        of_rows.chain(of_columns).map(load).collect()
+    }
+
+    fn multiply_fetched(
+        &self,
+        acc: &Accumulator,
+        (a, b): (&SharedTile<T>, &SharedTile<T>),
+        k_block: KBlock,
+        scales: &[Val<f32>],
+    ) -> Vec<Val<f32>> {
+        let rows = acc.distribution().reduced(Dim::Columns);
+        let unit = shared_columns(acc.distribution());
+        let (of_rows, of_columns) = scales.split_at(rows.elements_per_thread() as usize);
+        let of_rows = Tile::from_values(&rows, of_rows.into()).broadcast(acc.distribution());
+        let scale = |(register, &of_row): (u32, &Val<f32>)| {
+            let [_, column] = acc.distribution().element(0, register);
+            of_row * of_columns[(column / unit) as usize]
+        };
+        let scales = Vec::from_iter((0..).zip(of_rows.values()).map(scale));
+        let scales = Tile::from_values(acc.distribution(), scales);
+        let next = OnceCell::new();
+        let fetch_next = || {
+            let index = k_block.index + 1;
+            MainLoop::<T>::fetch(self, acc.distribution(), KBlock { index, ..k_block })
+        };
+        promoted(acc, a, b, |origin, piece| {
+            next.get_or_init(fetch_next);
+            let scales = scales.piece(origin, piece.shape());
+            move |sums: Tile<f32>, partial: Tile<f32>| partial.mul_add(&scales, &sums)
         });
+        next.into_inner().unwrap_or_default()
     }
 }

@@ -214,6 +214,8 @@ impl Operator for PixelOperator {
             max_channels: match self.lead.of(&storage) {
                 _ if args.spreads_taps => storage.output.vector,
                 own if own.contiguous == Contiguous::Channels => own.vector,
+                // No two pixels share a load from patches, so neighbouring threads take the channels.
+                _ if tensors.input.shape.len() > 5 && !has_planes(lead) => 1,
                 _ if channels < FEW_CHANNELS as usize => channels.max(1) as u32,
                 _ => 1 << channels.min(MAX_CHANNELS as usize).ilog2(),
             },

@@ -49,7 +49,7 @@ pub(super) struct RowClass {
     /// The fewest threads for a line, and the most by default.
     threads: [usize; 2],
     max_cluster: usize,
-}
+    }
 
 impl RowClass {
     /// That of a problem whose first `inputs` slots are read in full, and whose lines have so many
@@ -118,6 +118,7 @@ impl RowClass {
             _ if across_rows => (STREAMED_BYTES / (chunk[0] * lead_bytes)).min(16).min(most),
             // The parts' states of a reduction are few, and each takes many registers to combine.
             _ if mode == Mode::Parts && inputs > 2 => most.min(2),
+            _ if mode == Mode::Pointwise && inputs > 1 && chunk[1] >= 4 => VECTORS / 2,
             (false, _) => (VECTORS * 4 / chunk[1]).max(VECTORS).min(most),
         };
         let vectors = problem.part_length(parts).div_ceil(chunk[1]).max(1);
@@ -197,10 +198,10 @@ impl RowClass {
         );
         // A norm of one input has few blocks at work. Threads that are not full would keep too
         // little in flight, so each takes twice as much, or else a further block runs.
-        let is_light = self.mode == Mode::Passes(Pressure::Retrying)
+        let is_norm = self.mode == Mode::Passes(Pressure::Retrying)
             && threads > WARP as usize
             && 2 * usual <= most;
-        let is_sparse = is_light && 4 * vectors <= 3 * threads * usual;
+        let is_sparse = is_norm && 4 * vectors <= 3 * threads * usual;
         let is_doubled =
             is_sparse && threads > 2 * WARP as usize && 8 * vectors <= 5 * threads * usual;
         threads >>= usize::from(is_doubled);

@@ -261,6 +261,11 @@ pub(super) fn trace(
             true => blocks.lt(parts / 16),
             false => (geometry.across_rows && geometry.has_parts).into(),
         };
+        let place_of = |index: Val<u32>| {
+            let block = rows_go_first.select(index % blocks.max(1), index / parts);
+            [block, rows_go_first.select(index / blocks.max(1), index % parts)]
+        };
+        let place = place_of(index);
         let context = Context {
             geometry,
             inputs,
@@ -277,26 +282,24 @@ pub(super) fn trace(
         if !geometry.is_chained() {
             await_inputs();
         }
-        let number = |index: Val<u32>, repeat: Val<u32>| {
-            let block = rows_go_first.select(index % blocks.max(1), index / parts);
+        let number = |block: Val<u32>, repeat: Val<u32>| {
             block.min(blocks) * per_block + side + repeat * rows
         };
         // All loads come before any store, which could alias them and so hold them back.
-        let groups_of = |index: Val<u32>| {
-            let part = rows_go_first.select(index / blocks.max(1), index % parts);
-            let numbers = (0..repeats).map(|repeat| number(index, repeat.into()));
+        let groups_of = |[block, part]: [Val<u32>; 2]| {
+            let numbers = (0..repeats).map(|repeat| number(block, repeat.into()));
             let group =
                 |number: Val<u32>| RowGroup::new(&context, [number, part], number.lt(total), None);
             Vec::from_iter(numbers.map(group))
         };
-        let prefetch = |index| groups_of(index).iter().for_each(RowGroup::prefetch);
-        let work = |index, own: &[RowGroup]| {
+        let prefetch = |index| groups_of(place_of(index)).iter().for_each(RowGroup::prefetch);
+        let work = |block, own: &[RowGroup]| {
             own.iter().for_each(body);
             own.iter().for_each(RowGroup::flush);
-            retry(&context, own, |repeat| number(index, repeat), body);
+            retry(&context, own, |repeat| number(block, repeat), body);
         };
         if geometry.first_sum.is_none() {
-            let own = groups_of(index);
+            let own = groups_of(place);
             if geometry.is_chained() {
                 // Memory then stays busy while the parts wait for one another.
                 when((index + PARTS_AHEAD).lt(clusters), || {
@@ -304,13 +307,13 @@ pub(super) fn trace(
                 });
             }
             await_cluster_start();
-            return work(index, &own);
+            return work(place[0], &own);
         }
         await_cluster_start();
         range(index, blocks)
             .step_by(clusters.max(1))
             .for_each(|index| {
-                let own = groups_of(index);
+                let own = groups_of(place_of(index));
                 prefetch(index + clusters);
                 work(index, &own);
                 context.end_exchanges();

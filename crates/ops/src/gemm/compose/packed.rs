@@ -67,10 +67,10 @@ pub(in crate::gemm) unsafe fn run<T: Half>(
         && target().has(Feature::DependentLaunch)
     {
         for tile in at_most_one {
-            if tile.origin[0] == 0 {
+            if tile.origin[0] == crate::lab(8) {
                 for (gate, strip) in unroll((0..).zip(&strips)) {
                     let origin = [panel_of(tile, gate), k_range_of(tile).first * depth];
-                    strip.prefetch(&matrix_of(tile), origin, config.stages);
+                    strip.prefetch(&matrix_of(tile), origin, (config.stages >> crate::lab(7)).max(1));
                 }
             }
         }

@@ -133,7 +133,7 @@ impl Model {
         // the epilogue.
         let most = match config.warps() {
             ..=8 if is_wgmma && !arithmetic.is_fp8() => 192,
-            ..=8 if arithmetic.block.is_some() => 96,
+            ..=8 if arithmetic.block.is_some() && !is_wgmma => 96,
             ..=8 => 128,
             // One instruction must fit in the registers that a thread starts with.
             9..=12 if is_wgmma && !arithmetic.is_fp8() && columns <= 192 => 128,
@@ -165,7 +165,7 @@ impl Model {
             "{config}: for quantised weights its depth must be a multiple of {SLICE}"
         );
         if let Some(block) = arithmetic.block {
-            let fits = config.tile[2] == block && block.is_multiple_of(columns / gates);
+            ensure!(config.tile[2] == block, NAME, "{config}: for these scales its depth must be {block}");
             ensure!(
                 fits,
                 NAME,
@@ -240,6 +240,8 @@ impl Model {
             false if arithmetic.block.is_some() && is_crowded => 16,
             false if arithmetic.block.is_some() || arithmetic.is_fp8() && is_short => 32,
             false if converts || self.uses_fma() || is_crowded && !only_stores => 64,
+            // FP8 promotion takes as many again.
+            _ if arithmetic.is_fp8() && config.warps() > 8 && config.teams() == 1 => 64,
             _ if (!self.aligned || config.is_swap_ab()) && reads && is_tight => 64,
             _ if config.is_swap_ab() && converts && config.tile[0] > 128 => 64,
             _ if config.is_swap_ab() && reads => 96,

@@ -50,9 +50,9 @@ pub(in crate::moe) fn moe_gather<T: Half>(
     let values = x
         .window((token, column), distribution.shape())
         .load(&distribution);
-    for choice in unroll(0..slots) {
+    for row in unroll(rows.load_padded((token, 0), slots)) {
         sorted
-            .window((rows[(token, choice)], column), distribution.shape())
+            .window((row, column), distribution.shape())
             .store(&values);
     }
 }
@@ -71,14 +71,11 @@ pub(in crate::moe) fn moe_combine<T: Half>(
     let (token, column, distribution) = stretch(out.shape(), THREADS);
     // SAFETY: no thread has touched global memory yet.
     unsafe { overlap_launch() };
+    let weights = weights.load_padded((token, 0), slots);
     let sum = TileVar::new(&Tile::filled(&distribution, 0.0f32));
-    for choice in unroll(0..slots) {
-        let values = sorted
-            .window((rows[(token, choice)], column), distribution.shape())
-            .load(&distribution);
-        sum.set(&sum.get().zip(&values, |sum, value| {
-            value.cast::<f32>().mul_add(weights[(token, choice)], sum)
-        }));
+    for (row, weight) in unroll(rows.load_padded((token, 0), slots).into_iter().zip(weights)) {
+        let values = sorted.window((row, column), distribution.shape()).load(&distribution);
+        sum.set(&sum.get().zip(&values, |sum, value| value.cast::<f32>().mul_add(weight, sum)));
     }
     out.window((token, column), distribution.shape())
         .store(&sum.get().cast());

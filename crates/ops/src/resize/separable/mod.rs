@@ -28,7 +28,7 @@ const MAX_COUNT: usize = 1 << 30;
 /// The most taps along an axis.
 const MAX_TAPS: u32 = 64;
 const DEFAULT: Config = Config {
-    threads: 256,
+    threads: 128,
     kibibytes: 24,
 };
 const MAX_KIBIBYTES: u32 = 48;
