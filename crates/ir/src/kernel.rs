@@ -167,6 +167,8 @@ pub struct Config {
     pub blocks_per_sm: Option<u32>,
     /// Whether all blocks must be resident together, so that they may wait for one another.
     pub cooperative: bool,
+    /// Whether the simplifier moves what is invariant out of innermost loops, at the cost of registers.
+    pub hoists: bool,
 }
 
 impl Config {
@@ -184,6 +186,7 @@ impl Default for Config {
             shared_bytes: 0,
             blocks_per_sm: None,
             cooperative: false,
+            hoists: false,
         }
     }
 }

@@ -19,6 +19,7 @@ mod facts;
 mod fold;
 mod geometry;
 mod hazards;
+mod hoist;
 mod host;
 mod kernel;
 mod launch;

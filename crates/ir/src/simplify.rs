@@ -14,12 +14,14 @@ const MAX_PARAMETERS: usize = 64;
 /// and dead code gone, and its divisions by constants and uniforms turned into multiplications.
 pub fn simplify(kernel: &Kernel) -> Kernel {
     let folded = Rebuild::run(kernel, Pass::Fold);
-    let live = Rebuild::run(&folded, Pass::Prune(&Liveness::of(&folded)));
+    let mut live = Rebuild::run(&folded, Pass::Prune(&Liveness::of(&folded)));
     if live.parameters().len() > MAX_PARAMETERS {
-        Rebuild::run(&live, Pass::Sink)
-    } else {
-        live
+        live = Rebuild::run(&live, Pass::Sink);
     }
+    if live.config.hoists {
+        crate::hoist::hoist(&mut live);
+    }
+    live
 }
 
 /// Which values, variables and statements an effect depends on.

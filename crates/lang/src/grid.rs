@@ -62,6 +62,13 @@ pub fn set_blocks_per_sm(blocks: u32) {
     build(|builder| builder.config().blocks_per_sm = Some(blocks));
 }
 
+/// Has what is the same in every pass of an innermost loop computed once, before it. `ptxas` seldom
+/// does that by itself. It suits a loop that is short of issue slots, and has registers to spare.
+#[track_caller]
+pub fn hoist_invariants() {
+    build(|builder| builder.config().hoists = true);
+}
+
 /// Makes all blocks resident together, so that they may wait for one another, as in [`sync_grid`](crate::sync_grid). The grid is then
 /// [`resident_blocks`] at most.
 #[track_caller]

@@ -47,9 +47,9 @@ pub use flow::{
 };
 pub use grid::{
     WARP, WARPGROUP, await_predecessors, block_coordinates, block_index, block_size, cluster_rank,
-    grid_shape, lane_index, overlap_launch, release_successors, resident_blocks, set_block,
-    set_blocks_per_sm, set_cluster, set_cooperative, set_grid, thread_coordinates, thread_index,
-    warp_index, wave_index,
+    grid_shape, hoist_invariants, lane_index, overlap_launch, release_successors, resident_blocks,
+    set_block, set_blocks_per_sm, set_cluster, set_cooperative, set_grid, thread_coordinates,
+    thread_index, warp_index, wave_index,
 };
 pub use grid_barrier::sync_grid;
 pub use merge::{Composite, Merge, Merger, Vars};

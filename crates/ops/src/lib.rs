@@ -67,8 +67,3 @@ fn rehearse(stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<Graph>
 fn is_for_replay(stream: &Stream) -> bool {
     stream.is_capturing() && !IS_REHEARSAL.get() && !stream.is_dry_run()
 }
-
-/// LAB
-pub fn lab(index: usize) -> u32 {
-    std::env::var(format!("LAB{index}")).map_or(0, |it| it.parse().unwrap())
-}

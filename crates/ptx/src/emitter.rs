@@ -153,8 +153,9 @@ impl<'a> Emitter<'a> {
     pub(crate) fn deferred(&self, value: Value) -> Option<Expr> {
         let Value::Local(_) = value else { return None };
         self.kernel.expr(value).filter(|expr| match value.ty() {
-            Type::F16 | Type::BF16 => matches!(expr, Expr::Cast(_) | Expr::Extract(..)),
-            Type::E4M3 | Type::E5M2 => matches!(expr, Expr::Cast(_)),
+            Type::F16 | Type::BF16 | Type::E4M3 | Type::E5M2 => {
+                matches!(expr, Expr::Cast(_) | Expr::Extract(..))
+            }
             _ => false,
         })
     }

@@ -44,7 +44,9 @@ impl Emitter<'_> {
                 // A nibble's top bit would ask for the byte's sign.
                 let selector = match selector.bits() {
                     Some(bits) => format!("{:#x}", bits & 0x7777),
-                    None if self.kernel.facts(selector).bits & 0x8888 == 0 => self.operand(selector),
+                    None if self.kernel.facts(selector).bits & 0x8888 == 0 => {
+                        self.operand(selector)
+                    }
                     None => {
                         let selector = self.operand(selector);
                         self.compute(Type::U32, "and.b32", &format!("{selector}, 0x7777"))
@@ -212,6 +214,16 @@ impl Emitter<'_> {
             } else {
                 emit!(self, "and.b32 {d}, {pair}, 0xffff0000")
             };
+        }
+        if let (Type::E4M3 | Type::E5M2, Some(Expr::Extract(pair, half))) = (from, self.deferred(a))
+        {
+            // `ptxas` then converts the pair once for both.
+            self.needs(Feature::Fp8);
+            let pair = self.register(pair);
+            let both = self.compute(Type::U32, &format!("cvt.rn.f16x2.{from}x2"), &pair);
+            let moved = self.compute(Type::U32, "shr.u32", &format!("{both}, {}", 16 * half));
+            let own = self.compute(Type::U16, "cvt.u16.u32", &moved);
+            return emit!(self, "cvt.f32.f16 {d}, {own}");
         }
         let a = self.register(a);
         match (from, to) {

@@ -1,9 +1,8 @@
 //! A block's tile of a matrix product, over a range of K.
 
 use warploom_runtime::lang::{
-    Vars,
-    Accumulator, Element, Factor, Filling, Order, Peers, Ring, Stage, Staged, Val, Window, device,
-    mma_wait, require, when,
+    Accumulator, Element, Factor, Filling, Order, Peers, Ring, Stage, Staged, Val, Vars, Window,
+    device, mma_wait, require, when,
 };
 
 use super::{KBlock, Loader, MainLoop, MmaBlock};
@@ -211,7 +210,10 @@ impl<'a, A: Factor, B: Element> BlockProduct<'a, A, B> {
         } else if self.is_asynchronous() {
             // Peel the first K block, so that its `wgmma` overwrites the accumulator and no zeroing
             // is needed.
-            let peeled = self.k_blocks(tile, first).map(|it| KBlock { is_first: true, ..it });
+            let peeled = self.k_blocks(tile, first).map(|it| KBlock {
+                is_first: true,
+                ..it
+            });
             next.set(self.multiply(acc, ring.acquire(), peeled, &next.get()));
             // One `wgmma` stays in flight, so each stage is released one K block late.
             for index in 1..count {
@@ -280,7 +282,12 @@ impl<'a, A: Factor, B: Element> BlockProduct<'a, A, B> {
         tile: ProductTile,
         k_block: Val<u32>,
     ) {
-        self.multiply(acc, stage, self.k_blocks(tile, k_block), &self.fetch(tile, k_block));
+        self.multiply(
+            acc,
+            stage,
+            self.k_blocks(tile, k_block),
+            &self.fetch(tile, k_block),
+        );
     }
 
     fn accumulator_shape(&self) -> [u32; 2] {
@@ -360,7 +367,10 @@ impl<'a, A: Factor, B: Element> BlockProduct<'a, A, B> {
 
     fn fetch(&self, tile: ProductTile, index: Val<u32>) -> Vec<Vec<Val<f32>>> {
         let sums = self.block.grid().fragment(self.strip_shape());
-        Vec::from_iter(self.k_blocks(tile, index).map(|it| self.main_loop.fetch(&sums, it)))
+        Vec::from_iter(
+            self.k_blocks(tile, index)
+                .map(|it| self.main_loop.fetch(&sums, it)),
+        )
     }
 
     /// Gives what the main loop has fetched for the next K block.
@@ -374,13 +384,16 @@ impl<'a, A: Factor, B: Element> BlockProduct<'a, A, B> {
         let [_, columns] = self.accumulator_shape();
         let [rows, width] = self.strip_shape();
         let [down, across] = self.block.grid().index();
-        let a = stage.tile(&self.a).part((down * rows, 0), [rows, self.tile[2]]);
+        let a = stage
+            .tile(&self.a)
+            .part((down * rows, 0), [rows, self.tile[2]]);
         let of_strip = |(gate, (k_block, fetched)): (u32, (KBlock, &Vec<_>))| {
             let b = stage
                 .tile(&self.b)
                 .part((0, across * columns + gate * width), [self.b_rows(), width]);
             let sums = acc.piece([0, gate * width], [rows, width]);
-            self.main_loop.multiply_fetched(&sums, (&a, &b), k_block, fetched)
+            self.main_loop
+                .multiply_fetched(&sums, (&a, &b), k_block, fetched)
         };
         (0..).zip(k_blocks.zip(fetched)).map(of_strip).collect()
     }

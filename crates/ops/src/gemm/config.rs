@@ -80,6 +80,11 @@ pub enum Kernel {
     /// For packed weights, which its warps or warpgroups decode. Their grid lies along N and K, and
     /// the tile's rows are M all the same. Its text is `warps=2x4,packed` or `warpgroups=2,packed`.
     Packed(MmaGrid),
+    /// The same for warps that TMA feeds. Its text is `warps=1x4,cluster=1x1,packed`.
+    TmaPacked {
+        /// The warps along N and K: a multiple of four in all.
+        warps: [u32; 2],
+    },
     /// No tensor cores and one stage, in registers: a block's threads share the K of a few dot
     /// products. Its text is `dots=8`.
     Gemv {
@@ -177,7 +182,9 @@ impl Config {
                 warps: [down, across],
                 cluster,
             } => Some((one_team(down * across / 4), cluster)),
-            Kernel::Packed(MmaGrid::Warpgroups(warpgroups)) => Some((one_team(warpgroups), [1; 2])),
+            Kernel::Packed(MmaGrid::Warpgroups(_)) | Kernel::TmaPacked { .. } => {
+                Some((one_team(self.mma_grid().warps() / 4), [1; 2]))
+            }
             _ => None,
         }
     }
@@ -190,9 +197,13 @@ impl Config {
         matches!(self.kernel, Kernel::SwapAb { .. })
     }
 
+    pub(super) fn is_packed(&self) -> bool {
+        matches!(self.kernel, Kernel::Packed(_) | Kernel::TmaPacked { .. })
+    }
+
     /// Whether several warps divide the depth of each stage.
     pub(super) fn shares_k(&self) -> bool {
-        matches!(self.kernel, Kernel::Packed(MmaGrid::Warps([_, (2..)])))
+        self.is_packed() && self.accumulator_grid()[1] > 1
     }
 
     pub(super) fn is_gemv(&self) -> bool {
@@ -250,7 +261,9 @@ impl Config {
         match self.kernel {
             Kernel::Hopper { consumers, .. } => MmaGrid::Warpgroups(consumers.warpgroups),
             Kernel::SwapAb { warpgroups, .. } => MmaGrid::Warpgroups(warpgroups),
-            Kernel::TmaMma { warps, .. } | Kernel::Portable { warps, .. } => MmaGrid::Warps(warps),
+            Kernel::TmaMma { warps, .. }
+            | Kernel::Portable { warps, .. }
+            | Kernel::TmaPacked { warps } => MmaGrid::Warps(warps),
             Kernel::Packed(grid) => grid,
             Kernel::Gemv { .. } | Kernel::Simt { .. } => MmaGrid::Warps([1; 2]),
         }
@@ -284,7 +297,8 @@ impl Config {
             Kernel::Gemv { .. } => Distribution::coalesced(self.accumulator_shape(), WARP, 1),
             Kernel::Simt { .. } => Distribution::per_thread(self.accumulator_shape()),
             // That of the warps which run the epilogue.
-            Kernel::Packed(grid) => {
+            _ if self.is_packed() => {
+                let grid = self.mma_grid();
                 let first = if grid.is_asynchronous() {
                     grid
                 } else {
@@ -349,9 +363,9 @@ impl Config {
             down * 16 * self.warps_per_accumulator(),
             target.mma_shape()[1],
         ];
-        let units = match self.kernel {
-            Kernel::Packed(_) => [columns, rows],
-            _ => [rows, across * columns],
+        let units = match self.is_packed() {
+            true => [columns, rows],
+            false => [rows, across * columns],
         };
         let divides = self
             .tile

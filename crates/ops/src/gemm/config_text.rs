@@ -39,6 +39,7 @@ impl From<Config> for Text {
                 Kernel::Hopper { cluster, .. }
                 | Kernel::SwapAb { cluster, .. }
                 | Kernel::TmaMma { cluster, .. } => Some(cluster),
+                Kernel::TmaPacked { .. } => Some([1; 2]),
                 _ => None,
             },
             splits: (config.split_k != 1).then_some(config.split_k),
@@ -65,7 +66,7 @@ impl From<Config> for Text {
                 warps: Some(warps),
                 ..common
             },
-            Kernel::Packed(MmaGrid::Warps(warps)) => Self {
+            Kernel::Packed(MmaGrid::Warps(warps)) | Kernel::TmaPacked { warps } => Self {
                 warps: Some(warps),
                 packed: true,
                 ..common
@@ -99,6 +100,12 @@ impl TryFrom<Text> for Config {
             _ => Reads::Vectors,
         };
         let kernel = match text {
+            Text {
+                warps: Some(warps),
+                cluster: Some(_),
+                packed: true,
+                ..
+            } => Kernel::TmaPacked { warps },
             Text {
                 warps: Some(warps),
                 packed: true,

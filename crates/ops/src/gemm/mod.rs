@@ -28,6 +28,7 @@
 
 mod any_plan;
 mod arguments;
+mod block_scaled;
 pub mod chain;
 pub mod compose;
 mod config;
@@ -52,12 +53,13 @@ mod totals;
 
 pub(crate) use any_plan::AnyPlan;
 pub(crate) use arguments::Args as GemmArgs;
+pub use block_scaled::BlockScaled;
 pub use chain::Chain;
 pub use config::{Config, Kernel, Reads};
 pub use contraction::{Contraction, Einsum};
 pub use epilogue::{Epilogue, Fusion, Signature, Sums};
 pub use fetched::Fetched;
-pub use format::{BlockScaled, Format, Parts, Plain, Weights};
+pub use format::{Format, Parts, Plain, Weights};
 pub use grouped::GroupedPlan;
 pub use input::{Current, Extents, Input, Output, PerColumn, PerElement, PerRow};
 pub(crate) use matrices::Strided;

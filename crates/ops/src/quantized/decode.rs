@@ -130,13 +130,19 @@ fn scaled(value: Val<f32>, scale: Val<f32>, offset: Val<f32>) -> Val<f32> {
 impl Method {
     /// The cheapest that suits all these groups.
     pub(super) fn of<T: Half>(encoding: Encoding, groups: &[Group]) -> Self {
-        let suits = |method: &Self| groups.iter().all(|&group| method.suits::<T>(encoding, group));
+        let suits = |method: &Self| {
+            groups
+                .iter()
+                .all(|&group| method.suits::<T>(encoding, group))
+        };
         let quick = [Self::Pairs, Self::SplitScale, Self::Fused];
         quick.into_iter().find(suits).unwrap_or(Self::Plain)
     }
 
     fn suits<T: Half>(self, encoding: Encoding, group: Group) -> bool {
-        let Encoding { codes, scale_type, .. } = encoding;
+        let Encoding {
+            codes, scale_type, ..
+        } = encoding;
         let Some(greatest) = codes.greatest_byte() else {
             return false;
         };
@@ -146,13 +152,16 @@ impl Method {
         let is_product = has_pairs && !has_offset && !group.is_multiple;
         match self {
             Self::Pairs if is_fp4 => is_product && [scale_type, T::TYPE] == [Type::BF16; 2],
-            Self::Pairs => is_product && scale_type == T::TYPE && (greatest as f32) < base_of::<T>(),
+            Self::Pairs => {
+                is_product && scale_type == T::TYPE && (greatest as f32) < base_of::<T>()
+            }
             _ if scale_type != Type::F16 || is_fp4 => false,
-            Self::SplitScale => is_product && greatest <= MAX_SPLIT_CODE && crate::lab(5) == 0,
-            _ if crate::lab(6) == 1 => false,
+            Self::SplitScale => is_product && greatest <= MAX_SPLIT_CODE,
             _ => match group.zero.constant().map(|zero| zero as u32 + codes.bias()) {
                 Some(0) => true,
-                zero => !has_offset && (!group.is_multiple || zero.is_some_and(u32::is_power_of_two)),
+                zero => {
+                    !has_offset && (!group.is_multiple || zero.is_some_and(u32::is_power_of_two))
+                }
             },
         }
     }
@@ -165,15 +174,41 @@ impl Method {
             Self::Pairs => [word_of::<T>([scale, addend]), 0.into(), 0.into()],
             Self::SplitScale => {
                 let rest = scale - scale.cast::<T>().cast::<f32>();
-                [word_of::<T>([scale, rest]), word_of::<T>([addend; 2]), 0.into()]
+                [
+                    word_of::<T>([scale, rest]),
+                    word_of::<T>([addend; 2]),
+                    0.into(),
+                ]
             }
             Self::Fused => {
                 let zero = codes.based_zero(group, 0.0);
-                let offset = if zero.constant() == Some(0.0) { offset } else { -zero * scale };
+                let offset = if zero.constant() == Some(0.0) {
+                    offset
+                } else {
+                    -zero * scale
+                };
                 words([scale * F16_SUBNORMAL, offset, 0.0.into()])
             }
             Self::Plain => words([scale, offset, codes.based_zero(group, BASE)]),
         }
+    }
+}
+
+impl Encoding {
+    /// About the instructions that make one of its weights a `ty`, those of its group included.
+    pub(crate) fn instructions(self, ty: Type) -> f64 {
+        let has_multiples = self.block > self.group;
+        let is_product = self.scale_type == ty && !has_multiples;
+        let of_code = match self.codes {
+            Codes::DOUBLED_FP4 if is_product => 2.6,
+            Codes::DOUBLED_FP4 | Codes::Table(_) => 4.5,
+            Codes::Unsigned(bits @ ..8) if !has_multiples => {
+                0.4 * f64::from(bits.count_ones()) + if is_product { 1.5 } else { 2.2 }
+            }
+            Codes::Unsigned(bits @ ..8) => 0.4 * f64::from(bits.count_ones()) + 3.0,
+            _ => 3.0,
+        };
+        of_code + if has_multiples { 28.0 } else { 12.0 } / f64::from(self.group)
     }
 }
 
@@ -183,7 +218,7 @@ impl Panels {
         &self,
         words: &[Val<u32>],
         method: Method,
-        group_of: &dyn Fn(u32) -> GroupWords,
+        group_of: &mut dyn FnMut(u32) -> GroupWords,
     ) -> Vec<Val<T>> {
         let registers = self.distribution().elements_per_thread();
         let pair = |first: u32| match self.encoding.codes {
@@ -194,7 +229,11 @@ impl Panels {
     }
 
     /// For each plane, the word that has a register's code, and its lowest bit there.
-    fn fields(&self, words: &[Val<u32>], register: u32) -> impl Iterator<Item = (Plane, Val<u32>, u32)> {
+    fn fields(
+        &self,
+        words: &[Val<u32>],
+        register: u32,
+    ) -> impl Iterator<Item = (Plane, Val<u32>, u32)> {
         self.planes().map(move |plane| {
             let place = self.place(plane, register.into());
             let [word, shift] = place.map(|at| at.constant().unwrap_or_default());
@@ -205,20 +244,27 @@ impl Panels {
     /// The bytes for the codes of four registers, from the `first`.
     fn four_bytes(&self, words: &[Val<u32>], first: u32) -> Val<u32> {
         let codes = self.encoding.codes;
-        self.fields(words, first).fold(0.into(), |bytes: Val<u32>, (plane, word, shift)| {
-            if let Codes::Table(_) = codes {
-                return codes.look_up(word, shift);
-            }
-            let moved = match shift.checked_sub(plane.first) {
-                Some(down) => word >> down,
-                None => word << (plane.first - shift),
-            };
-            bytes | moved & ((((1 << plane.bits) - 1) << plane.first) * BYTES)
-        })
+        self.fields(words, first)
+            .fold(0.into(), |bytes: Val<u32>, (plane, word, shift)| {
+                if let Codes::Table(_) = codes {
+                    return codes.look_up(word, shift);
+                }
+                let moved = match shift.checked_sub(plane.first) {
+                    Some(down) => word >> down,
+                    None => word << (plane.first - shift),
+                };
+                bytes | moved & ((((1 << plane.bits) - 1) << plane.first) * BYTES)
+            })
     }
 
     /// The weights of two registers, from the `first`.
-    fn pair<T: Half>(&self, words: &[Val<u32>], first: u32, method: Method, group: GroupWords) -> [Val<T>; 2] {
+    fn pair<T: Half>(
+        &self,
+        words: &[Val<u32>],
+        first: u32,
+        method: Method,
+        group: GroupWords,
+    ) -> [Val<T>; 2] {
         let bytes = self.four_bytes(words, first / 4 * 4);
         let index = first % 4;
         let under = |high: Val<u32>| bytes.permute_bytes(high, 0x5150 + index * 0x101);
@@ -236,20 +282,35 @@ impl Panels {
             Method::SplitScale => {
                 let [high, low] = Vector::from_word(group[0]).0;
                 let integers = integers(Vector::from_word(group[1])[0]);
-                integers.pair_mul_add(Vector::splat(high), times(integers, low)).0
+                integers
+                    .pair_mul_add(Vector::splat(high), times(integers, low))
+                    .0
             }
             Method::Fused => {
                 let subnormals = Vector::<f16, 2>::from_word(under(0.into()));
-                subnormals.0.map(|code| scaled(code.cast(), scale, offset).cast())
+                subnormals
+                    .0
+                    .map(|code| scaled(code.cast(), scale, offset).cast())
             }
             Method::Plain => [index, index + 1].map(|index| {
-                scaled(self.encoding.codes.value(bytes, index, based_zero), scale, offset).cast()
+                scaled(
+                    self.encoding.codes.value(bytes, index, based_zero),
+                    scale,
+                    offset,
+                )
+                .cast()
             }),
         }
     }
 
     /// Likewise for FP4, whose three bits of magnitude are those of a tiny `bf16`.
-    fn fp4_pair<T: Half>(&self, words: &[Val<u32>], first: u32, method: Method, group: GroupWords) -> [Val<T>; 2] {
+    fn fp4_pair<T: Half>(
+        &self,
+        words: &[Val<u32>],
+        first: u32,
+        method: Method,
+        group: GroupWords,
+    ) -> [Val<T>; 2] {
         let (_, word, shift) = self.fields(words, first).next().expect("a code has bits");
         let codes = word >> (shift & 8) & 0x000f_000f << (shift % 8);
         // One copy has the magnitude in its place, and the other the sign.

@@ -54,6 +54,6 @@ pub use integers::{Awq, CompressedTensors, Gptq};
 pub use packed::{Packed, PackedWeights};
 pub(crate) use panels::{PANEL_ROWS, Panels};
 pub use scheme::{Codes, Encoding, Group, Scheme, Stored};
-pub(crate) use staged::{Decoder, Span, WeightStrip};
+pub(crate) use staged::{Decoder, Span, StripShape, WeightStrip};
 
 const NAME: &str = "quantized";

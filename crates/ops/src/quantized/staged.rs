@@ -1,5 +1,7 @@
 //! A block's packed weights in the stages of a pipeline, and what decodes them from there.
 
+use std::collections::BTreeMap;
+
 use warploom_runtime::lang::{
     Dim, Distribution, Element, Filling, Fragments, Half, In, Order, Ring, Stage, Staged, Tile,
     Val, block_size, target, thread_index,
@@ -8,24 +10,59 @@ use warploom_runtime::lang::{
 use super::decode::Method;
 use super::{Bytes, Group, PANEL_ROWS, Packed, Panels};
 
+/// The bytes of a shared tile's shortest line, and what its lines are a multiple of.
+const MIN_LINE: u32 = 32;
+const LINES: u32 = 8;
+
+/// The rows and columns of the weights in a stage, and whether TMA copies them.
+#[derive(Clone, Copy)]
+pub(crate) struct StripShape {
+    pub(crate) rows: u32,
+    pub(crate) depth: u32,
+    pub(crate) by_tma: bool,
+}
+
 /// The same run of bytes of several panels, in each stage.
 struct Runs {
     staged: Staged<u8>,
     /// The panels, the lines of the shared tile that each has, and the bytes of a line.
     shape: [u32; 3],
+    by_tma: bool,
 }
 
 impl Runs {
-    /// A shared tile has a multiple of 8 lines, so the runs of fewer panels are folded.
-    fn shape(panels: u32, bytes: u32) -> [u32; 3] {
-        let lines = 8 >> panels.trailing_zeros().min(3);
-        [panels, lines, bytes.div_ceil(lines).next_multiple_of(32)]
+    /// For a stage's `bytes` of `all` that a panel has. Unless the panels come in eights, each run is
+    /// folded into several lines.
+    fn shape(strip: StripShape, [bytes, all]: [u32; 2]) -> [u32; 3] {
+        let panels = strip.rows / PANEL_ROWS;
+        if !strip.by_tma {
+            let lines = LINES >> panels.trailing_zeros().min(3);
+            return [
+                panels,
+                lines,
+                bytes.div_ceil(lines).next_multiple_of(MIN_LINE),
+            ];
+        }
+        // TMA sees all of a panel as lines, of which a stage has whole ones.
+        let line = (1 << (bytes | all).trailing_zeros())
+            .min((bytes / LINES).clamp(MIN_LINE, 128).next_power_of_two());
+        match panels.is_multiple_of(LINES) || line < MIN_LINE {
+            true => [
+                panels.next_multiple_of(LINES),
+                1,
+                bytes.next_multiple_of(MIN_LINE),
+            ],
+            false => [panels, (bytes / line).next_multiple_of(LINES), line],
+        }
     }
 
-    fn new(ring: &Ring, panels: u32, bytes: u32) -> Self {
-        let shape @ [_, lines, line] = Self::shape(panels, bytes);
-        let staged = ring.tile([panels * lines, line], Order::RowMajor);
-        Self { staged, shape }
+    fn new(ring: &Ring, strip: StripShape, bytes: [u32; 2]) -> Self {
+        let shape @ [panels, lines, line] = Self::shape(strip, bytes);
+        Self {
+            staged: ring.tile([panels * lines, line], Order::RowMajor),
+            shape,
+            by_tma: strip.by_tma,
+        }
     }
 
     /// Starts to copy them from a panel and a byte on.
@@ -33,6 +70,18 @@ impl Runs {
         let [panels, lines, line] = self.shape;
         let window = match lines {
             1 => from.window((panel, start), [panels, line]),
+            _ if self.by_tma => {
+                let folded = from.transform::<3>(|layout| {
+                    layout.unmerge(1, [from.shape()[1] / line, line.into()])
+                });
+                for index in 0..panels {
+                    let panel = (panel + index).min(from.shape()[0] - 1);
+                    let run = folded.transform::<2>(|layout| layout.freeze(0, panel));
+                    let place = self.staged.part([index * lines, 0], [lines, line]);
+                    stage.copy(&run.window((start / line, 0), [lines, line]), &place);
+                }
+                return;
+            }
             _ => {
                 // The bounds change nothing, but show the compiler that the slices lie inside.
                 let [panel, start] = [panel.min(from.shape()[0]), start.min(from.shape()[1])];
@@ -63,30 +112,38 @@ impl Runs {
 /// The codes and the records of a block's panels of one gate.
 pub(crate) struct WeightStrip {
     panels: Panels,
-    /// The columns of a stage.
-    depth: u32,
+    shape: StripShape,
     codes: Runs,
     records: Option<Runs>,
 }
 
 impl WeightStrip {
-    /// Its shared memory in one stage, for so many rows and columns.
-    pub(crate) fn bytes(panels: &Panels, rows: u32, depth: u32) -> u32 {
-        let of_runs = |bytes| {
-            Runs::shape(rows / PANEL_ROWS, bytes)
-                .iter()
-                .product::<u32>()
-        };
-        of_runs(panels.code_bytes(depth)) + of_runs(panels.record_bytes(depth))
+    /// The bytes of a panel's codes and of its records: in a stage, and in all.
+    fn runs(panels: &Panels, shape: StripShape) -> [[u32; 2]; 2] {
+        let columns = [shape.depth, panels.k];
+        [
+            columns.map(|it| panels.code_bytes(it)),
+            columns.map(|it| panels.record_bytes(it)),
+        ]
     }
 
-    pub(crate) fn new(ring: &Ring, panels: Panels, rows: u32, depth: u32) -> Self {
-        let runs = |bytes| Runs::new(ring, rows / PANEL_ROWS, bytes);
+    /// Its shared memory in one stage.
+    pub(crate) fn bytes(panels: &Panels, shape: StripShape) -> u32 {
+        let of_runs = |bytes| Runs::shape(shape, bytes).iter().product::<u32>();
+        Self::runs(panels, shape)
+            .into_iter()
+            .filter(|bytes| bytes[0] > 0)
+            .map(of_runs)
+            .sum()
+    }
+
+    pub(crate) fn new(ring: &Ring, panels: Panels, shape: StripShape) -> Self {
+        let [codes, records] = Self::runs(&panels, shape);
         Self {
             panels,
-            depth,
-            codes: runs(panels.code_bytes(depth)),
-            records: (panels.record_bytes(depth) > 0).then(|| runs(panels.record_bytes(depth))),
+            shape,
+            codes: Runs::new(ring, shape, codes),
+            records: (records[0] > 0).then(|| Runs::new(ring, shape, records)),
         }
     }
 
@@ -108,7 +165,7 @@ impl WeightStrip {
 
     /// The whole block asks for what so many stages will [copy](Self::copy) to be brought into L2.
     pub(crate) fn prefetch(&self, matrix: &In<u8, 2>, [panel, column]: [Val<u32>; 2], stages: u32) {
-        let ([panels, ..], depth) = (self.codes.shape, stages * self.depth);
+        let (panels, depth) = (self.shape.rows / PANEL_ROWS, stages * self.shape.depth);
         let bytes = [
             self.panels.code_bytes(depth),
             self.panels.record_bytes(depth),
@@ -144,7 +201,8 @@ pub(crate) struct Span {
     pub(crate) depth: u32,
 }
 
-/// The groups of a panel's rows, for each so many columns of a span, in the words of a method.
+/// The groups of a panel's rows, for each so many columns of a span, in the words of a method. A part has
+/// a column for each group of each row of a thread.
 pub(crate) struct Groups {
     method: Method,
     parts: [Tile<u32>; 3],
@@ -159,8 +217,11 @@ pub(crate) struct Decoder<'a> {
     panel: Val<u32>,
     /// That of one column of it.
     rows: Distribution,
-    /// The bytes of each of this thread's rows.
-    row_bytes: Vec<Bytes<'a>>,
+    /// Threads that have the same rows share the decoding of their groups. This thread's are of this row,
+    /// and start with this one.
+    row: Val<u32>,
+    first_group: Val<u32>,
+    row_bytes: Bytes<'a>,
 }
 
 impl<'a> Decoder<'a> {
@@ -173,68 +234,70 @@ impl<'a> Decoder<'a> {
     ) -> Self {
         let panels = &strip.panels;
         let rows = panels.distribution().reduced(Dim::Columns);
-        let load = |&row: &Val<u32>| {
-            Bytes::of_values(matrix.load_padded(
-                (first + panel, panels.row_at(row)),
-                panels.encoding.row_bytes,
-            ))
-        };
-        let row_bytes = Tile::from_fn(&rows, |[row, _]| row)
-            .values()
-            .iter()
-            .map(load)
-            .collect();
+        let count = rows.elements_per_thread();
+        let [top, sharer] =
+            [0, 1].map(|dim| Tile::from_fn(&Self::spread(1), |at| at[dim]).values()[0]);
+        let row = top + sharer % count * (PANEL_ROWS / count);
+        let row_bytes = matrix.load_padded(
+            (first + panel, panels.row_at(row)),
+            panels.encoding.row_bytes,
+        );
         Self {
             format,
             strip,
             panel,
             rows,
-            row_bytes,
+            row,
+            first_group: sharer / count,
+            row_bytes: Bytes::of_values(row_bytes),
         }
     }
 
-    /// Which of this thread's rows a register of a distribution is in.
-    fn row_of(&self, distribution: &Distribution, register: u32) -> usize {
-        let [row, _] = distribution.element(0, register);
-        (row * self.rows.elements_per_thread() / PANEL_ROWS) as usize
+    /// That of a tile in whose rows each thread has so many columns.
+    fn spread(each: u32) -> Distribution {
+        let fragments = Fragments::current();
+        fragments.operand([PANEL_ROWS, each * fragments.threads_per_row()], 1)
     }
 
-    /// Decodes the groups of a span. The threads of a row share that work, if there is enough.
+    /// Decodes the groups of a span.
     pub(crate) fn groups<T: Half>(&self, stage: Stage, span: Span) -> Groups {
         let Panels { encoding, k, .. } = self.strip.panels;
         let columns = encoding.group.min(span.depth).min(1 << k.trailing_zeros());
         let count = span.depth / columns;
-        let fragments = Fragments::current();
-        let spread = match count.is_multiple_of(fragments.threads_per_row()) {
-            true => fragments.operand([PANEL_ROWS, count], 1),
-            false => self.rows.clone().registers(Dim::Columns, count),
-        };
-        let [rows, indices] = [0, 1].map(|dim| Tile::from_fn(&spread, |at| at[dim]));
-        let decode = |(register, (&row, &index)): (u32, (&Val<u32>, &Val<u32>))| {
-            let column = span.stage_start + span.first + index * columns;
-            let block = (span.first + index * columns) / encoding.block;
+        let step = Fragments::current().threads_per_row() / self.rows.elements_per_thread();
+        let decode = |turn: u32| {
+            let start = span.first + (self.first_group + turn * step) % count * columns;
+            let column = span.stage_start + start;
             let group = self.format.scheme().group(
-                &self.record(stage, row, block),
-                &self.row_bytes[self.row_of(&spread, register)],
+                &self.record(stage, start / encoding.block),
+                &self.row_bytes,
                 column % encoding.block / encoding.group,
             );
             // Past K a weight might be infinite, and would make NaN of the zeros of `x`.
-            let is_inside = column.lt(k) | k.is_multiple_of(self.strip.depth);
+            let is_inside = column.lt(k) | k.is_multiple_of(self.strip.shape.depth);
             Group {
                 scale: is_inside.select(group.scale, 0.0),
                 offset: is_inside.select(group.offset, 0.0),
                 ..group
             }
         };
-        let groups = Vec::from_iter(
-            (0..)
-                .zip(rows.values().iter().zip(indices.values()))
-                .map(decode),
-        );
+        let groups = Vec::from_iter((0..count.div_ceil(step)).map(decode));
         let method = Method::of::<T>(encoding, &groups);
         let prepare = |&group: &Group| method.prepare::<T>(encoding.codes, group);
         let words = Vec::from_iter(groups.iter().map(prepare));
-        let part = |part: usize| Tile::from_values(&spread, words.iter().map(|it| it[part]).collect());
+
+        let spread = Self::spread(groups.len() as u32);
+        let turn_of =
+            |register| spread.element(0, register)[1] / Fragments::current().threads_per_row();
+        let part = |part: usize| {
+            let registers = 0..spread.elements_per_thread();
+            Tile::from_values(
+                &spread,
+                registers
+                    .map(|it| words[turn_of(it) as usize][part])
+                    .collect(),
+            )
+        };
         Groups {
             method,
             parts: [0, 1, 2].map(part),
@@ -243,11 +306,11 @@ impl<'a> Decoder<'a> {
     }
 
     /// The record of one of the stage's blocks.
-    fn record(&self, stage: Stage, row: Val<u32>, block: Val<u32>) -> Bytes<'a> {
+    fn record(&self, stage: Stage, block: Val<u32>) -> Bytes<'a> {
         let Some(runs) = &self.strip.records else {
             return Bytes::of_values(Vec::new());
         };
-        let start = self.strip.panels.record_at(row, block);
+        let start = self.strip.panels.record_at(self.row, block);
         let bytes = Bytes::of_view(runs.of_panel(stage, self.panel), start);
         match self.strip.panels.record_stride().is_multiple_of(2) {
             true => bytes.with_pairs(runs.of_panel(stage, self.panel), start),
@@ -273,30 +336,20 @@ impl<'a> Decoder<'a> {
             .of_panel::<u32>(stage, self.panel)
             .load_many(&places);
 
-        let first = offset / groups.columns;
-        let of_rows = |index| {
-            groups
-                .parts
-                .each_ref()
-                .map(|part| match part.values()[0].constant() {
-                    Some(constant)
-                        if part
-                            .values()
-                            .iter()
-                            .all(|it| it.constant() == Some(constant)) =>
-                    {
-                        Tile::filled(&self.rows, constant)
-                    }
-                    _ => part.shuffled([0, index], &self.rows),
-                })
+        let (distribution, rows) = (panels.distribution(), self.rows.elements_per_thread());
+        let mut shuffled = BTreeMap::new();
+        let mut group_of = |register| {
+            let [row, column] = distribution.element(0, register);
+            let index = (offset + column) / groups.columns * rows + row * rows / PANEL_ROWS;
+            let word =
+                |part: &Tile<u32>| match part.values().iter().all(|it| it.constant().is_some()) {
+                    true => part.values()[0],
+                    false => part.shuffled([0, index], &self.rows).values()[0],
+                };
+            *shuffled
+                .entry(index)
+                .or_insert_with(|| groups.parts.each_ref().map(word))
         };
-        let own =
-            Vec::from_iter((first..=(offset + panels.unit() - 1) / groups.columns).map(of_rows));
-        let distribution = panels.distribution();
-        panels.decode(&words, groups.method, &|register| {
-            let [_, column] = distribution.element(0, register);
-            let parts = &own[((offset + column) / groups.columns - first) as usize];
-            parts.each_ref().map(|part| part.values()[self.row_of(&distribution, register)])
-        })
+        panels.decode(&words, groups.method, &mut group_of)
     }
 }

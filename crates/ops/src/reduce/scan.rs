@@ -108,7 +108,6 @@ impl Kernels {
             1 => (PART_BYTES, 3 * device.sm_count() as usize),
             _ => (2 * PART_BYTES, 3 * device.sm_count() as usize / 4),
         };
-        let (part_bytes, enough) = (part_bytes >> crate::lab(2), enough << crate::lab(3));
         let length = part_bytes / self.wide.bytes() as usize / side_by_side;
         let is_whole = blocks == 0 || blocks >= enough || problem.width() <= 2 * length;
         if is_whole {

@@ -49,7 +49,7 @@ pub(super) struct RowClass {
     /// The fewest threads for a line, and the most by default.
     threads: [usize; 2],
     max_cluster: usize,
-    }
+}
 
 impl RowClass {
     /// That of a problem whose first `inputs` slots are read in full, and whose lines have so many

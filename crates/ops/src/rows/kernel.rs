@@ -263,7 +263,10 @@ pub(super) fn trace(
         };
         let place_of = |index: Val<u32>| {
             let block = rows_go_first.select(index % blocks.max(1), index / parts);
-            [block, rows_go_first.select(index / blocks.max(1), index % parts)]
+            [
+                block,
+                rows_go_first.select(index / blocks.max(1), index % parts),
+            ]
         };
         let place = place_of(index);
         let context = Context {
@@ -292,7 +295,11 @@ pub(super) fn trace(
                 |number: Val<u32>| RowGroup::new(&context, [number, part], number.lt(total), None);
             Vec::from_iter(numbers.map(group))
         };
-        let prefetch = |index| groups_of(place_of(index)).iter().for_each(RowGroup::prefetch);
+        let prefetch = |index| {
+            groups_of(place_of(index))
+                .iter()
+                .for_each(RowGroup::prefetch)
+        };
         let work = |block, own: &[RowGroup]| {
             own.iter().for_each(body);
             own.iter().for_each(RowGroup::flush);

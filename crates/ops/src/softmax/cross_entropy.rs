@@ -66,29 +66,19 @@ fn write_gradient<W: Float>(item: Item, (class, of_target, shift, factor): Summa
 }
 
 fn cross_entropy<W: Float>(device: &Device) -> TwoPass {
-    let fused = RowKernel::new(
-        NAME,
-        device,
-        Mode::Passes(if crate::lab(0) == 1 {
-            Pressure::Low
-        } else {
-            Pressure::Usual
-        }),
-        1,
-        |row| {
-            let target = target::<W>(row, 0);
-            let (greatest, log_sum) = log_sum_exp(row);
-            let (class, of_target, shift, factor) = write_loss(row, 0, target, log_sum);
-            // The exponentials of the sum serve again, with their warp's own shift.
-            let factor = factor * exp(greatest - shift);
-            let summary = (class, of_target, shift_for(greatest), factor);
-            if row.has(GRADIENT) {
-                // In place, one lane overwrites the logit that all have picked. Shuffles order no memory.
-                sync_warp();
-                row.each(|item| write_gradient(item, summary));
-            }
-        },
-    );
+    let fused = RowKernel::new(NAME, device, Mode::Passes(Pressure::Usual), 1, |row| {
+        let target = target::<W>(row, 0);
+        let (greatest, log_sum) = log_sum_exp(row);
+        let (class, of_target, shift, factor) = write_loss(row, 0, target, log_sum);
+        // The exponentials of the sum serve again, with their warp's own shift.
+        let factor = factor * exp(greatest - shift);
+        let summary = (class, of_target, shift_for(greatest), factor);
+        if row.has(GRADIENT) {
+            // In place, one lane overwrites the logit that all have picked. Shuffles order no memory.
+            sync_warp();
+            row.each(|item| write_gradient(item, summary));
+        }
+    });
     let steps = log_sum_exp_steps::<W>(|row, first, log_sum| {
         let summary = write_loss(row, first, target(row, first), log_sum);
         row.set(first + SLOTS, 0, summary);

@@ -17,7 +17,7 @@ use warploom_runtime::lang::{
 use super::{WorkTile, split_k};
 use crate::block::MmaBlock;
 use crate::gemm::totals::Subtotals;
-use crate::gemm::{Config, Fusion, Input, Kernel, Piece, Region, Signature};
+use crate::gemm::{Config, Fusion, Input, Piece, Region, Signature};
 
 /// The rows of a piece: those that a warp has of one MMA.
 const PIECE_ROWS: u32 = 16;
@@ -38,7 +38,7 @@ type StorePiece<'a, S> = Box<dyn FnOnce(&[Tile<S>]) + 'a>;
 pub(in crate::gemm) fn piece_shape(config: &Config, gates: u32, output: Type) -> [u32; 2] {
     if config.split_k > 1 {
         split_k::PIECE
-    } else if let Kernel::Packed(_) = config.kernel {
+    } else if config.is_packed() {
         [piece_columns(config.tile[0], output), PIECE_ROWS]
     } else if !config.uses_mma() {
         [config.tile[0], config.tile[1] / gates]

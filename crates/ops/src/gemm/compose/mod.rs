@@ -66,7 +66,9 @@ impl<'a, A: Factor, B: Element> Product<'a, A, B> {
             Kernel::Hopper { .. } | Kernel::TmaMma { .. } => hopper::run(self, config),
             Kernel::SwapAb { .. } => swap_ab::run(self, config),
             Kernel::Portable { .. } => portable::run(self, config),
-            Kernel::Packed(_) => fail(format!("{config} is for packed weights")),
+            Kernel::Packed(_) | Kernel::TmaPacked { .. } => {
+                fail(format!("{config} is for packed weights"))
+            }
             Kernel::Gemv { .. } => gemv::run(self, config),
             Kernel::Simt { threads, .. } => simt::run(self, config, threads),
         }

@@ -7,14 +7,14 @@
 //! of each stage, and then add up their sums.
 
 use warploom_runtime::lang::{
-    Accumulator, Feature, Filling, Half, Order, Tile, Val, device, overlap_launch, shared,
-    sync_block, target, unroll, wave_index,
+    Accumulator, Feature, Filling, Half, Order, Tile, Val, device, hoist_invariants,
+    overlap_launch, shared, sync_block, target, unroll, wave_index,
 };
 
 use super::{Destination, Tiles, WorkTile};
-use crate::block::{Batched, KRange, Loader, MmaBlock, MmaGrid};
+use crate::block::{Batched, KRange, Loader, MmaBlock, MmaGrid, PingPong};
 use crate::gemm::Config;
-use crate::quantized::{Decoder, PANEL_ROWS, Packed, Span, WeightStrip};
+use crate::quantized::{Decoder, PANEL_ROWS, Packed, Span, StripShape, WeightStrip};
 
 /// The floats between the rows of partial sums, which spread them over the banks.
 pub(in crate::gemm) const SUM_PADDING: u32 = 8;
@@ -41,14 +41,32 @@ pub(in crate::gemm) unsafe fn run<T: Half>(
         .with_extent(1, panel_count)
         .with_extent(2, panel_bytes);
 
-    let block = MmaBlock::new(grid);
+    hoist_invariants();
+    let by_tma = config.specialized().is_some();
+    let block = if by_tma {
+        MmaBlock::specialized(grid, 1)
+    } else {
+        MmaBlock::new(grid)
+    };
     let ring = block.ring(config.stages);
     let scheduler = tiles.schedule(config, columns);
     let x = ring.tile::<T>([tokens, depth], Order::RowMajor);
-    let strips = Vec::from_iter((0..gates).map(|_| WeightStrip::new(ring, panels, columns, depth)));
+    let strip = StripShape {
+        rows: columns,
+        depth,
+        by_tma,
+    };
+    let strips = Vec::from_iter((0..gates).map(|_| WeightStrip::new(ring, panels, strip)));
     if grid.is_asynchronous() {
         destination.reserve_staging(&block, [rows, tokens]);
     }
+
+    // With one unit in a stage, the warpgroups might all decode at once and leave the tensor cores idle.
+    let ping_pong = if depth == panels.unit() {
+        block.ping_pong()
+    } else {
+        PingPong::NONE
+    };
 
     let [holders, slices] = grid.counts();
     let [holder, slice] = grid.index();
@@ -67,10 +85,10 @@ pub(in crate::gemm) unsafe fn run<T: Half>(
         && target().has(Feature::DependentLaunch)
     {
         for tile in at_most_one {
-            if tile.origin[0] == crate::lab(8) {
+            if tile.origin[0] == 0 {
                 for (gate, strip) in unroll((0..).zip(&strips)) {
                     let origin = [panel_of(tile, gate), k_range_of(tile).first * depth];
-                    strip.prefetch(&matrix_of(tile), origin, (config.stages >> crate::lab(7)).max(1));
+                    strip.prefetch(&matrix_of(tile), origin, config.stages.div_ceil(2));
                 }
             }
         }
@@ -113,7 +131,8 @@ pub(in crate::gemm) unsafe fn run<T: Half>(
                         first: slice * slice_depth,
                         depth: slice_depth,
                     };
-                    let groups = Vec::from_iter(decoders.iter().map(|it| it.groups::<T>(stage, span)));
+                    let groups =
+                        Vec::from_iter(decoders.iter().map(|it| it.groups::<T>(stage, span)));
                     for offset in unroll((0..slice_depth).step_by(panels.unit() as usize)) {
                         let decode =
                             |(it, groups): (&Decoder, _)| it.unit::<T>(stage, span, offset, groups);
@@ -124,11 +143,13 @@ pub(in crate::gemm) unsafe fn run<T: Half>(
                         let x = stage
                             .tile(&x)
                             .part((0, span.first + offset), [tokens, panels.unit()]);
+                        ping_pong.wait();
                         acc.mma(&weights, &x.t());
+                        ping_pong.signal_next();
                     }
                 }
 
-                add_slices(&acc, grid);
+                add_slices(&acc, &block);
                 if slice == 0 {
                     let origin = [column + holder * height, token];
                     destination.prefetch(tile, origin, &acc, 0).store();
@@ -150,7 +171,8 @@ fn own_panels(grid: MmaGrid, first: Val<u32>, rows: u32) -> Vec<Val<u32>> {
 
 /// Adds the sums of the warps that divide a stage's depth to those of the first of them, in order.
 #[device]
-fn add_slices(acc: &Accumulator, grid: MmaGrid) {
+fn add_slices(acc: &Accumulator, block: &MmaBlock) {
+    let grid = block.grid();
     let [holders, slices] = grid.counts();
     let [holder, slice] = grid.index();
     let shape @ [rows, columns] = acc.distribution().shape();
@@ -158,6 +180,10 @@ fn add_slices(acc: &Accumulator, grid: MmaGrid) {
         let partial = shared::<f32, 2>([(slices - 1) * holders * rows, columns + SUM_PADDING]);
         let of_slice =
             |slice: Val<u32>| partial.window((((slice - 1) * holders + holder) * rows, 0), shape);
+        if block.is_specialized() {
+            // Those of its last tile may still be read.
+            sync_block();
+        }
         if slice > 0 {
             of_slice(slice).store(&acc.get());
         }

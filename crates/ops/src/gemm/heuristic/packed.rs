@@ -1,8 +1,10 @@
 //! The configurations of the kernel for packed weights, and their cycles.
 //!
-//! Its rates are the dense kernels', and instruction counts. They have not been fitted to it.
+//! Its rates are the dense kernels', and counts of instructions. Its own constants are from an H200.
 
-use warploom_runtime::lang::Feature;
+use std::ops::RangeInclusive;
+
+use warploom_runtime::lang::{Consumers, Feature};
 use warploom_runtime::{Result, ensure};
 
 use super::cycles::{LINE, overlapped, tiles};
@@ -11,27 +13,34 @@ use super::{Model, Rates, Size};
 use crate::block::MmaGrid;
 use crate::gemm::compose::SUM_PADDING;
 use crate::gemm::{Config, Kernel, NAME};
-use crate::quantized::{PANEL_ROWS, Panels, WeightStrip};
+use crate::quantized::{PANEL_ROWS, Panels, StripShape, WeightStrip};
 
-/// The instructions that a main loop has for each weight: about those of Q4_K.
-const DECODE: f64 = 6.0;
-/// The warps that keep an SM's schedulers busy.
-const BUSY_WARPS: f64 = 8.0;
-/// The shared memory that a Hopper block keeps for barriers and its epilogue.
+/// The instructions that a thread spends on each stage, and on each of its `cp.async`s.
+const STAGE_INSTRUCTIONS: f64 = 40.0;
+const COPY_INSTRUCTIONS: f64 = 8.0;
+/// So many warps would use half of an SM's issue slots. It takes twice as many that wait for `wgmma`.
+const HALF_BUSY_WARPS: f64 = 3.0;
+/// The cycles that adding up the warps' sums takes, for each register and each slice of K.
+const ADD_CYCLES: f64 = 5.0;
+/// The cycles for which a block that TMA feeds cannot overlap the kernel before, or the next tile.
+const TMA_START: f64 = 1500.0;
+/// The shared memory that a block of warpgroups keeps for barriers and its epilogue.
 const HOPPER_RESERVE: u32 = 18 << 10;
 const MAX_STAGES: u32 = 6;
+/// The columns of a stage that a warp takes, where several divide it.
+const SLICE_DEPTH: u32 = 128;
 
 /// The tokens, the rows of weights and the greatest depth of a tile, and the warps that divide its rows
 /// and its depth.
 const WARP_TILES: [([u32; 3], [u32; 2]); 12] = [
     ([8, 16, 1024], [1, 8]),
-    ([8, 32, 512], [2, 4]),
-    ([8, 64, 512], [4, 2]),
+    ([8, 32, 512], [1, 4]),
+    ([8, 32, 512], [2, 2]),
+    ([8, 64, 256], [2, 2]),
     ([8, 64, 256], [4, 1]),
-    ([16, 32, 512], [2, 4]),
-    ([16, 64, 256], [4, 2]),
-    ([16, 64, 256], [4, 1]),
-    ([32, 64, 256], [4, 2]),
+    ([16, 32, 512], [1, 4]),
+    ([16, 64, 256], [2, 2]),
+    ([32, 64, 256], [2, 2]),
     ([32, 128, 128], [4, 1]),
     ([64, 64, 128], [4, 1]),
     ([64, 128, 128], [4, 1]),
@@ -41,7 +50,7 @@ const WARP_TILES: [([u32; 3], [u32; 2]); 12] = [
 const HOPPER_TILES: [[u32; 3]; 8] = [
     [16, 128, 256],
     [32, 128, 256],
-    [64, 128, 128],
+    [64, 128, 256],
     [128, 128, 128],
     [192, 128, 64],
     [256, 128, 64],
@@ -52,20 +61,14 @@ const HOPPER_TILES: [[u32; 3]; 8] = [
 impl Model {
     /// Refuses a configuration that does not suit packed weights.
     pub(super) fn check_packed(&self, panels: &Panels, config: Config) -> Result<Config> {
-        let Kernel::Packed(grid) = config.kernel else {
-            let why =
-                format!("{config}: packed weights need a configuration that ends in `packed`");
-            return Err(warploom_runtime::Error::invalid(NAME, why));
-        };
-        let [_, rows, depth] = config.tile;
+        ensure!(
+            config.is_packed(),
+            NAME,
+            "{config}: packed weights need a configuration that ends in `packed`"
+        );
+        let ([_, rows, depth], grid) = (config.tile, config.mma_grid());
         let [holders, slices] = grid.counts();
-        // TMA copies whole eights of panels.
-        let panels_per_gate = if grid.is_asynchronous() {
-            (4 * holders).next_multiple_of(8)
-        } else {
-            holders
-        };
-        let unit = self.gates * panels_per_gate * PANEL_ROWS;
+        let unit = self.gates * holders * grid.warps_per_accumulator() * PANEL_ROWS;
         ensure!(
             rows.is_multiple_of(unit),
             NAME,
@@ -101,8 +104,14 @@ impl Model {
         tokens * rows / (grid.counts()[0] * grid.warps_per_accumulator() * self.target.wave_size())
     }
 
-    fn packed_stage_bytes(&self, panels: &Panels, [tokens, rows, depth]: [u32; 3]) -> u32 {
-        2 * tokens * depth + self.gates * WeightStrip::bytes(panels, rows / self.gates, depth)
+    fn packed_stage_bytes(&self, panels: &Panels, config: &Config) -> u32 {
+        let [tokens, rows, depth] = config.tile;
+        let strip = StripShape {
+            rows: rows / self.gates,
+            depth,
+            by_tma: config.specialized().is_some(),
+        };
+        2 * tokens * depth + self.gates * WeightStrip::bytes(panels, strip)
     }
 
     fn packed_shared_bytes(&self, panels: &Panels, config: &Config) -> u32 {
@@ -110,15 +119,18 @@ impl Model {
         let sums = 4 * (slices - 1) * rows * (tokens + SUM_PADDING);
         // Each of the shared tiles starts on a multiple of 1,024 bytes.
         let alignment = 1024 * (1 + 2 * self.gates);
-        config.stages * self.packed_stage_bytes(panels, config.tile) + sums + alignment
+        config.stages * self.packed_stage_bytes(panels, config) + sums + alignment
     }
 
     /// The blocks that fit on an SM.
     pub(super) fn packed_resident(&self, panels: &Panels, config: &Config) -> u32 {
-        if config.specialized().is_some() {
-            return 1;
-        }
-        let registers = (self.packed_sums(config) + 96) * config.warps() * self.target.wave_size();
+        let warps = match config.specialized() {
+            Some(_) if config.warps() > 4 => return 1,
+            // The producer's warpgroup has as many registers.
+            Some(_) => 8,
+            None => config.warps(),
+        };
+        let registers = (self.packed_sums(config) + 96) * warps * self.target.wave_size();
         let by_memory =
             self.target.shared_bytes_per_sm() / (self.packed_shared_bytes(panels, config) + 1024);
         by_memory
@@ -126,61 +138,145 @@ impl Model {
             .max(1)
     }
 
-    pub(super) fn packed_candidates(&self, panels: &Panels) -> Vec<Config> {
+    /// Those worth trying for so many rows of weights.
+    pub(super) fn packed_candidates(&self, panels: &Panels, n: usize) -> Vec<Config> {
         let has_warpgroups = MmaGrid::has_warpgroups(self.target);
-        let of_warps = WARP_TILES.map(|(tile, warps)| (tile, MmaGrid::Warps(warps)));
-        let of_warpgroups = HOPPER_TILES.map(|tile| (tile, MmaGrid::Warpgroups(2)));
+        let mut all = Vec::new();
         // On Hopper, warps serve few tokens or few rows.
-        let is_wanted = |&([tokens, ..], grid): &([u32; 3], MmaGrid)| match grid {
-            MmaGrid::Warps(_) => !has_warpgroups || tokens <= 64,
-            MmaGrid::Warpgroups(_) => has_warpgroups,
-        };
+        for (tile, warps) in WARP_TILES
+            .into_iter()
+            .filter(|(tile, _)| !has_warpgroups || tile[0] <= 64)
+        {
+            let kernel = Kernel::Packed(MmaGrid::Warps(warps));
+            // Half of a large SM is left for another block, or for the next kernel's.
+            let room = self.target.shared_bytes().min(112 << 10);
+            let stages = if self.target.has(Feature::AsyncCopy) {
+                &[3, 4][..]
+            } else {
+                &[2]
+            };
+            all.extend(
+                stages
+                    .iter()
+                    .map(|&stages| self.fitted(panels, tile, kernel, stages..=stages, room)),
+            );
+        }
+        for tile in HOPPER_TILES.into_iter().filter(|_| has_warpgroups) {
+            let room = self.target.shared_bytes() - HOPPER_RESERVE;
+            let kernel = Kernel::Packed(MmaGrid::Warpgroups(2));
+            all.push(self.fitted(panels, tile, kernel, 3..=MAX_STAGES, room));
+        }
+        for blocks in (1..=4).filter(|_| self.target.has(Feature::AsyncCopy)) {
+            all.extend(self.of_one_wave(panels, n, blocks));
+        }
         // More sums would leave a warp too few registers to decode and to copy.
-        let is_spill_free = |config: &Config| config.uses_wgmma() || self.packed_sums(config) <= 64;
+        let is_spill_free = |config: &Config| {
+            config.uses_wgmma()
+                || self.packed_sums(config) <= if config.warps() > 8 { 32 } else { 64 }
+        };
         let mut configs = Vec::new();
-        for (tile, grid) in of_warps.into_iter().chain(of_warpgroups).filter(is_wanted) {
-            let config = self.fitted(panels, tile, grid);
-            configs.extend(config.filter(|it| is_spill_free(it) && !configs.contains(it)));
+        for config in all.into_iter().flatten().filter(is_spill_free) {
+            if !configs.contains(&config) {
+                configs.push(config);
+            }
         }
         configs
     }
 
-    /// The deepest such tile that leaves room for enough stages, with all that then fit.
+    /// For a few tokens: tiles of which each SM has so many `blocks`, all at once. Their stages leave no
+    /// room for one more, since blocks that start early go wherever there is some, and not evenly.
+    fn of_one_wave(&self, panels: &Panels, n: usize, blocks: u32) -> Vec<Option<Config>> {
+        const MAX_PANELS_OF_WARP: u32 = 7;
+        let per_gate =
+            n.div_ceil((PANEL_ROWS * self.gates * blocks * self.sm_count) as usize) as u32;
+        let room = self
+            .target
+            .shared_bytes()
+            .min(self.target.shared_bytes_per_sm() / blocks - 1024);
+        let holders = (1..=4).filter(|&it| per_gate.is_multiple_of(it));
+        let holders = holders.filter(|it| per_gate / it * self.gates <= MAX_PANELS_OF_WARP);
+        let grids = holders.flat_map(|holders| [[holders, 4], [holders, 8]]);
+        let mut configs = Vec::new();
+        for warps @ [holders, slices] in grids.filter(|[a, b]| (8..=16).contains(&(blocks * a * b)))
+        {
+            // Several warpgroups of consumers take all of an SM's registers.
+            let is_by_tma = blocks == 1 || blocks == 2 && holders * slices == 4;
+            let kernel = match is_by_tma && self.target.has_all(&Consumers::FEATURES) {
+                true => Kernel::TmaPacked { warps },
+                false => Kernel::Packed(MmaGrid::Warps(warps)),
+            };
+            for tokens in [8, 16, 32] {
+                let tile = [
+                    tokens,
+                    per_gate * self.gates * PANEL_ROWS,
+                    slices * SLICE_DEPTH,
+                ];
+                let least = if blocks > 2 { 2 } else { 3 };
+                configs.push(self.fitted(panels, tile, kernel, least..=MAX_STAGES, room));
+            }
+        }
+        configs
+    }
+
+    /// The deepest such tile of which the least `stages` fit in so many bytes, with all that then do.
     fn fitted(
         &self,
         panels: &Panels,
         [tokens, rows, deepest]: [u32; 3],
-        grid: MmaGrid,
+        kernel: Kernel,
+        stages: RangeInclusive<u32>,
+        room: u32,
     ) -> Option<Config> {
+        let grid = Config::new([tokens, rows, deepest], 2, 8, kernel).mma_grid();
         let [holders, slices] = grid.counts();
         let tokens = tokens.max(self.target.mma_shape()[1]);
         // A gate halves each warp's rows.
-        let least_rows = if grid.is_asynchronous() {
-            128
-        } else {
-            holders * PANEL_ROWS
-        };
-        let rows = rows.max(self.gates * least_rows);
+        let rows = rows.max(self.gates * holders * grid.warps_per_accumulator() * PANEL_ROWS);
         let least = slices * panels.unit();
         let deepest = deepest.min(panels.k.next_power_of_two()).max(least);
-        let (stages, room) = match grid {
-            MmaGrid::Warpgroups(_) => (3..=MAX_STAGES, self.target.shared_bytes() - HOPPER_RESERVE),
-            // Half of a large SM is left for another block, or for the next kernel's.
-            _ if self.target.has(Feature::AsyncCopy) => {
-                (3..=4, self.target.shared_bytes().min(112 << 10))
-            }
-            _ => (2..=2, self.target.shared_bytes()),
-        };
         let depths = (least.ilog2()..=deepest.ilog2()).rev().map(|log| 1 << log);
         let with_depth = |depth| {
-            let config =
-                move |stages| Config::new([tokens, rows, depth], stages, 8, Kernel::Packed(grid));
+            let config = move |stages| Config::new([tokens, rows, depth], stages, 8, kernel);
             stages.clone().rev().map(config)
         };
         let fits = |config: &Config| {
             self.check(*config).is_ok() && self.packed_shared_bytes(panels, config) <= room
         };
         depths.flat_map(with_depth).find(fits)
+    }
+
+    /// The cycles of a block's decoding and MMAs for each place along K, where so many blocks run
+    /// `together`. The two hardly overlap, since they share the ports of the registers.
+    fn packed_compute(
+        &self,
+        rates: &Rates,
+        panels: &Panels,
+        config: &Config,
+        together: f64,
+    ) -> f64 {
+        let [tokens, rows, depth] = config.tile.map(f64::from);
+        let (grid, warps) = (config.mma_grid(), f64::from(config.warps()));
+        let threads = warps * f64::from(self.target.wave_size());
+        let copies = match config.specialized() {
+            Some(_) => 0.0,
+            None => f64::from(self.packed_stage_bytes(panels, config)) / 16.0,
+        };
+        let of_stage = threads * STAGE_INSTRUCTIONS + copies * COPY_INSTRUCTIONS;
+        let instructions =
+            rows * panels.encoding.instructions(self.arithmetic.factor) + of_stage / depth;
+        let half_busy = HALF_BUSY_WARPS * if grid.is_asynchronous() { 2.0 } else { 1.0 };
+        let decode = instructions / ISSUE * (1.0 + half_busy / (together * warps));
+        if grid.is_asynchronous() {
+            let read = rows / 64.0 * tokens * 2.0 / SHARED;
+            return overlapped((rows * tokens / WGMMA).max(read), decode, 1.3);
+        }
+        let rate = if self.uses_fma() {
+            rates.f32_fma
+        } else {
+            rates.mma_sync
+        };
+        let read = f64::from(grid.counts()[0]) * tokens * 2.0 / SHARED;
+        overlapped(rows * tokens / rate, decode + read / 2.0, 1.5)
     }
 
     pub(super) fn packed_cycles(
@@ -192,45 +288,44 @@ impl Model {
     ) -> f64 {
         let [tokens, rows, depth] = config.tile.map(f64::from);
         let [m, n, k] = size.mnk.map(|side| side as f64);
-        let (grid, sms) = (config.mma_grid(), f64::from(self.sm_count));
+        let sms = f64::from(self.sm_count);
         let slices = f64::from(config.split_k);
         let blocks = tiles(config, size) * slices / sms;
-        let waves = if size.is_guess {
-            blocks + 0.5
-        } else {
-            blocks.ceil()
+        let resident = f64::from(self.packed_resident(panels, config));
+        let waves = match blocks.ceil() {
+            _ if size.is_guess => blocks + 0.5,
+            // See `of_one_wave`.
+            waves if waves < resident && blocks > 0.5 => waves + 0.5,
+            waves => waves,
         };
-        let together = waves.min(self.packed_resident(panels, config).into());
+        let together = waves.min(resident).max(1.0);
 
         // For each place along K.
         let weight_bytes = f64::from(panels.bytes()) / f64::from(PANEL_ROWS) / k;
-        let decode = rows * DECODE / ISSUE;
-        let compute = if grid.is_asynchronous() {
-            let read = rows / 64.0 * tokens * 2.0 / SHARED;
-            overlapped((rows * tokens / WGMMA).max(read), decode, 2.0)
-        } else {
-            let rate = if self.uses_fma() {
-                rates.f32_fma
-            } else {
-                rates.mma_sync
-            };
-            let read = f64::from(grid.counts()[0]) * tokens * 2.0 / SHARED;
-            let idle = (BUSY_WARPS / (together * f64::from(config.warps()))).max(1.0);
-            overlapped((rows * tokens / rate).max(read), decode * idle, 2.0)
-        };
-        let load_rate = if grid.is_asynchronous() {
+        let compute = self.packed_compute(rates, panels, config, together);
+        let by_tma = config.specialized().is_some();
+        let load_rate = if by_tma {
             LINE / rates.tma_line
         } else {
-            rates.cp_async_vectors
+            1.3 * rates.cp_async_vectors
         };
         let loads = (rows * weight_bytes + tokens.min(m) * 2.0) / load_rate;
-        let k_block =
-            depth * overlapped(compute, loads, rates.load_overlap) + rates.barriers / together;
+        let latency = rates.tma_latency / f64::from(config.stages - 1) / together;
+        let k_block = overlapped(
+            depth * compute,
+            (depth * loads).max(latency),
+            rates.load_overlap,
+        );
         let k_blocks = ((k / depth).ceil() / slices).ceil();
 
         let stored =
             rows * tokens.min(m) * (rates.swap_ab_store + 1.5 * self.epilogue.operations) / ISSUE;
-        let busy = waves * (k_blocks * k_block + stored + rates.tile_start / together);
+        let start = if by_tma { TMA_START / together } else { 0.0 };
+        let added =
+            ADD_CYCLES * f64::from(self.packed_sums(config) * (config.accumulator_grid()[1] - 1));
+        let between = rates.tile_start + if config.shares_k() { start } else { 0.0 };
+        let busy = waves * (k_blocks * k_block + stored + added / together)
+            + (waves / together - 1.0) * between;
         let bytes = size.batches as f64 * (n * k * weight_bytes + 2.0 * m * (k + n));
         let reduction = match config.split_k {
             1 => 0.0,
@@ -239,6 +334,9 @@ impl Model {
                     + 8.0 * size.batches as f64 * slices * m * n / sms / rates.reduction_rate
             }
         };
-        overlapped(busy, bytes / sms / rates.dram, rates.dram_overlap) + rates.launch + reduction
+        overlapped(busy, bytes / sms / rates.dram, rates.dram_overlap)
+            + rates.launch
+            + start
+            + reduction
     }
 }

@@ -87,7 +87,7 @@ impl Model {
             return self.check_packed(&panels, config);
         }
         ensure!(
-            !matches!(config.kernel, Kernel::Packed(_)),
+            !config.is_packed(),
             NAME,
             "{config}: it is for packed weights"
         );
@@ -133,7 +133,7 @@ impl Model {
         // the epilogue.
         let most = match config.warps() {
             ..=8 if is_wgmma && !arithmetic.is_fp8() => 192,
-            ..=8 if arithmetic.block.is_some() && !is_wgmma => 96,
+            ..=8 if arithmetic.block.is_some() => 96,
             ..=8 => 128,
             // One instruction must fit in the registers that a thread starts with.
             9..=12 if is_wgmma && !arithmetic.is_fp8() && columns <= 192 => 128,
@@ -165,7 +165,11 @@ impl Model {
             "{config}: for quantised weights its depth must be a multiple of {SLICE}"
         );
         if let Some(block) = arithmetic.block {
-            ensure!(config.tile[2] == block, NAME, "{config}: for these scales its depth must be {block}");
+            ensure!(
+                config.tile[2] == block,
+                NAME,
+                "{config}: for these scales its depth must be {block}"
+            );
             ensure!(
                 fits,
                 NAME,
@@ -259,7 +263,7 @@ impl Model {
     /// Those worth trying for a B of so many columns, with K not split. They read vectors.
     pub fn candidates(&self, n: usize) -> Vec<Config> {
         if let Some(panels) = self.panels() {
-            return self.packed_candidates(&panels);
+            return self.packed_candidates(&panels, n);
         }
         let config = |tile, stages, kernel| Config::new(tile, stages, self.raster_group(n), kernel);
         let portable = |[m, n]: [u32; 2], depth, warps, stages| {

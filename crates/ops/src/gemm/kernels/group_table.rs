@@ -3,8 +3,8 @@
 use std::ops::Add;
 
 use warploom_runtime::lang::{
-    Block, In, Out, Val, Var, Vars, Vector, block_index, device_assert, kernel, overlap_launch, set_block,
-    set_grid, shared, sync_block, thread_index, unroll,
+    Block, In, Out, Val, Var, Vars, Vector, block_index, device_assert, kernel, overlap_launch,
+    set_block, set_grid, shared, sync_block, thread_index, unroll,
 };
 
 use crate::gemm::Config;
@@ -36,9 +36,15 @@ pub(super) fn gemm_groups(sizes: In<u32>, m: Val<u32>, height: Val<u32>, table: 
     for first in (0..sizes.len()).step_by(THREADS) {
         let size = sizes.load_padded(first + thread_index(), 1)[0];
         let rows = Block::whole().scan(size.cast::<u64>(), 0.into(), Add::add);
-        let [start, end, all] = [rows.exclusive, rows.inclusive, rows.total]
-            .map(|sum| (sum + rows_so_far.get().cast::<u64>()).min(m.cast::<u64>()).cast::<u32>());
-        device_assert!(end - start == size, "the sizes of the groups add to more than the rows");
+        let [start, end, all] = [rows.exclusive, rows.inclusive, rows.total].map(|sum| {
+            (sum + rows_so_far.get().cast::<u64>())
+                .min(m.cast::<u64>())
+                .cast::<u32>()
+        });
+        device_assert!(
+            end - start == size,
+            "the sizes of the groups add to more than the rows"
+        );
         let entries = Block::whole().scan((end - start).div_ceil(height), 0.into(), Add::add);
         first_entries[thread_index()] = entries_so_far + entries.exclusive;
         first_rows[thread_index()] = start;
@@ -59,6 +65,9 @@ pub(super) fn gemm_groups(sizes: In<u32>, m: Val<u32>, height: Val<u32>, table: 
     }
     if entry < table.shape()[0] {
         let [group, first_row, end_row] = found.get();
-        table.store_vector((entry, 0), Vector::new([group, first_row, end_row, entries_so_far.get()]));
+        table.store_vector(
+            (entry, 0),
+            Vector::new([group, first_row, end_row, entries_so_far.get()]),
+        );
     }
 }

@@ -74,8 +74,12 @@ pub(in crate::moe) fn moe_combine<T: Half>(
     let weights = weights.load_padded((token, 0), slots);
     let sum = TileVar::new(&Tile::filled(&distribution, 0.0f32));
     for (row, weight) in unroll(rows.load_padded((token, 0), slots).into_iter().zip(weights)) {
-        let values = sorted.window((row, column), distribution.shape()).load(&distribution);
-        sum.set(&sum.get().zip(&values, |sum, value| value.cast::<f32>().mul_add(weight, sum)));
+        let values = sorted
+            .window((row, column), distribution.shape())
+            .load(&distribution);
+        sum.set(&sum.get().zip(&values, |sum, value| {
+            value.cast::<f32>().mul_add(weight, sum)
+        }));
     }
     out.window((token, column), distribution.shape())
         .store(&sum.get().cast());
