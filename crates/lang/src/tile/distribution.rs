@@ -223,6 +223,13 @@ impl Distribution {
             .fill(shape)
     }
 
+    /// A warpgroup's A in which each thread has `run` neighbours along K: four, for 8-bit factors.
+    #[track_caller]
+    pub fn warpgroup_operand(shape: [u32; 2], run: u32) -> Self {
+        let of_warp = Fragments::MMA_SYNC.operand([16, 4 * run], run);
+        of_warp.warps(Dim::Rows, 4).fill(shape)
+    }
+
     /// The transpose.
     pub fn t(&self) -> Self {
         let flip = |dim| match dim {

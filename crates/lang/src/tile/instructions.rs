@@ -162,10 +162,12 @@ pub(super) fn by_warpgroup(
             let a = match a {
                 AnyOperand::Shared(a) => WgmmaA::Shared(descriptor(a, [row, depth], WGMMA_ROWS)?),
                 AnyOperand::Registers(a) => {
-                    (input.bytes() == 2).then_some(())?;
-                    let a = a
-                        .broadcast(&Distribution::warpgroup_fragment([m, k]))
-                        .piece([row, depth], [WGMMA_ROWS, step]);
+                    let held = match input.bytes() {
+                        1 => Distribution::warpgroup_operand([m, k], 4),
+                        2 => Distribution::warpgroup_fragment([m, k]),
+                        _ => return None,
+                    };
+                    let a = a.broadcast(&held).piece([row, depth], [WGMMA_ROWS, step]);
                     WgmmaA::Registers(fragment(&words(&a), 0, 0)?)
                 }
             };

@@ -9,6 +9,7 @@ use super::kernels::packed_shape;
 use super::matrices::{Strided, widened};
 use super::problem::{MAX_SIZE, Problem};
 use super::{Extents, NAME, Reads, Signature};
+use crate::quantized::Activations;
 
 /// All that the host needs to know of a GEMM to check its arguments.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +23,8 @@ pub(super) struct Layout {
     pub(super) b_shape: [usize; 2],
     /// Whether A's columns are first put in the order that the scales give.
     pub(super) reorders: bool,
+    /// What A is then quantised to.
+    pub(super) activations: Option<Activations>,
     pub(super) epilogue: Signature,
 }
 

@@ -12,6 +12,7 @@ use super::heuristic::{Class, Heuristic};
 use super::kernels::{KernelId, Kernels, group_table_shape};
 use super::matrices::Strided;
 use super::{Config, NAME};
+use crate::quantized::Activations;
 use crate::{Launcher, Operand, Operator};
 
 /// A GEMM of any types.
@@ -201,6 +202,26 @@ impl GemmOperator {
         Ok([sorted.for_batches("the copy", args.factors.batches)?, b])
     }
 
+    /// A's quantised copy, and for 8 bits the scales of its rows.
+    fn quantize<'w>(
+        &self,
+        launcher: &mut Launcher<'_, 'w>,
+        activations: Activations,
+        a: Strided<3>,
+    ) -> Result<(Strided<'w, 3>, Option<Strided<'w, 2>>)> {
+        let [batches, m, _] = a.distinct().shape;
+        let ty = activations.factor().unwrap_or(a.ty);
+        let copy = Strided::in_workspace(launcher, ty, [batches, m, self.layout.problem.k])?;
+        let room = |_| Strided::in_workspace(launcher, Type::F32, [batches, m]);
+        let scales = activations.factor().map(room).transpose()?;
+        self.launch_kernel(launcher, KernelId::Quantize(activations), &mut |binder| {
+            a.distinct().bind(binder);
+            copy.bind(binder);
+            scales.iter().for_each(|scales| scales.bind(binder));
+        })?;
+        Ok((copy.for_batches("the copy", a.shape[0])?, scales))
+    }
+
     /// A and B, with packed copies in place of those that need them.
     fn pack<'a, 'w: 'a>(
         &self,
@@ -251,12 +272,25 @@ impl GemmOperator {
         };
         let factors = &args.factors;
         let is_in_place = factors.packed == [None; 2] || Some(config.reads()) <= factors.in_place;
-        let matrices = if self.layout.reorders {
-            &self.reorder(launcher, args)?
+        let mut matrices = if self.layout.reorders {
+            self.reorder(launcher, args)?
         } else if is_in_place {
-            &factors.matrices
+            factors.matrices
         } else {
-            &self.pack(launcher, factors)?
+            self.pack(launcher, factors)?
+        };
+        let mut narrow = None;
+        if let Some(activations) = self.layout.activations {
+            match self.quantize(launcher, activations, matrices[0])? {
+                (codes, Some(scales)) => narrow = Some((codes, scales)),
+                (rounded, None) => matrices[0] = rounded,
+            }
+        }
+        let bind_narrow = |binder: &mut _| {
+            if let Some((codes, scales)) = &narrow {
+                codes.bind(binder);
+                scales.bind(binder);
+            }
         };
         let bind_operands = |binder: &mut _| {
             for (matrices, order) in matrices.iter().zip(orders) {
@@ -287,6 +321,7 @@ impl GemmOperator {
                     bind_operands(binder);
                     bind_results(binder);
                     table.iter().for_each(|table| table.bind(binder));
+                    bind_narrow(binder);
                 },
             );
         }
@@ -307,6 +342,7 @@ impl GemmOperator {
             &mut |binder| {
                 bind_operands(binder);
                 partials.bind(binder);
+                bind_narrow(binder);
             },
         )?;
         self.launch_kernel(

@@ -6,7 +6,7 @@ use warploom_runtime::{Arguments, Result, ensure};
 use super::compose::{Arithmetic, packed};
 use super::format::{K_MAJOR, Parts};
 use super::{Format, Matrices, NAME, Weights};
-use crate::quantized::{PANEL_ROWS, Packed, PackedWeights};
+use crate::quantized::{Activations, PANEL_ROWS, Packed, PackedWeights};
 
 impl<T: Half> Format<T> for Packed {
     type B = u8;
@@ -14,11 +14,22 @@ impl<T: Half> Format<T> for Packed {
     type Scales = In<u32>;
 
     fn name(&self) -> String {
-        format!("{}-{}", T::TYPE, Packed::name(self))
+        let quantized = self.activations().map(|it| format!("-as-{it}"));
+        format!(
+            "{}{}-{}",
+            T::TYPE,
+            quantized.unwrap_or_default(),
+            Packed::name(self)
+        )
     }
 
     fn arithmetic(&self, _: [Order; 2]) -> Arithmetic {
         Arithmetic {
+            factor: self
+                .activations()
+                .and_then(Activations::factor)
+                .unwrap_or(T::TYPE),
+            activations: self.activations(),
             is_plain: false,
             b_bits: self.encoding().codes.bits(),
             packed: Some((self.encoding(), self.shape()[1] as u32)),

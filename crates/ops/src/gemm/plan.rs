@@ -39,6 +39,7 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Plan<T, I, O, F> {
             reorders: arithmetic
                 .packed
                 .is_some_and(|(encoding, _)| encoding.has_group_indices),
+            activations: arithmetic.activations,
             epilogue: gemm.fusion.signature(),
         };
         let model = Model::new(device, arithmetic, &gemm.fusion)?;

@@ -15,7 +15,7 @@ use super::{Codes, Encoding, Group, Panels};
 /// That power for an `f32`.
 const BASE: f32 = (1 << 23) as f32;
 /// A one in each byte.
-const BYTES: u32 = 0x0101_0101;
+pub(super) const BYTES: u32 = 0x0101_0101;
 /// What an integer in the bits of an `f16` is divided by, as a subnormal.
 const F16_SUBNORMAL: f32 = (1 << 24) as f32;
 /// Likewise twice an FP4 in the bits of a `bf16`.
@@ -63,7 +63,7 @@ fn times<T: Half>(pair: Vector<T, 2>, factor: Val<T>) -> Vector<T, 2> {
 
 impl Codes {
     /// What is added to each entry of a table, so that none is negative: a power of two.
-    fn bias(self) -> u32 {
+    pub(super) fn bias(self) -> u32 {
         match self {
             Self::Table(entries) => {
                 u32::from(entries.into_iter().fold(0, i8::min).unsigned_abs()).next_power_of_two()
@@ -200,6 +200,7 @@ impl Encoding {
         let has_multiples = self.block > self.group;
         let is_product = self.scale_type == ty && !has_multiples;
         let of_code = match self.codes {
+            _ if ty.bytes() == 1 => 2.0,
             Codes::DOUBLED_FP4 if is_product => 2.6,
             Codes::DOUBLED_FP4 | Codes::Table(_) => 4.5,
             Codes::Unsigned(bits @ ..8) if !has_multiples => {
@@ -218,31 +219,37 @@ impl Panels {
         &self,
         words: &[Val<u32>],
         method: Method,
-        group_of: &mut dyn FnMut(u32) -> GroupWords,
+        group_of: &dyn Fn(u32) -> GroupWords,
     ) -> Vec<Val<T>> {
         let registers = self.distribution().elements_per_thread();
-        let pair = |first: u32| match self.encoding.codes {
-            Codes::DOUBLED_FP4 => self.fp4_pair::<T>(words, first, method, group_of(first)),
-            _ => self.pair::<T>(words, first, method, group_of(first)),
+        let pair = |register: u32| {
+            let first = self
+                .position(register.into())
+                .constant()
+                .unwrap_or_default();
+            match self.encoding.codes {
+                Codes::DOUBLED_FP4 => self.fp4_pair::<T>(words, first, method, group_of(register)),
+                _ => self.pair::<T>(words, first, method, group_of(register)),
+            }
         };
         (0..registers).step_by(2).flat_map(pair).collect()
     }
 
-    /// For each plane, the word that has a register's code, and its lowest bit there.
+    /// For each plane, the word that has the code at a position, and its lowest bit there.
     fn fields(
         &self,
         words: &[Val<u32>],
-        register: u32,
+        position: u32,
     ) -> impl Iterator<Item = (Plane, Val<u32>, u32)> {
         self.planes().map(move |plane| {
-            let place = self.place(plane, register.into());
+            let place = self.place(plane, position.into());
             let [word, shift] = place.map(|at| at.constant().unwrap_or_default());
             (plane, words[(plane.first + word) as usize], shift)
         })
     }
 
-    /// The bytes for the codes of four registers, from the `first`.
-    fn four_bytes(&self, words: &[Val<u32>], first: u32) -> Val<u32> {
+    /// The bytes for the codes at four positions, from the `first`.
+    pub(super) fn four_bytes(&self, words: &[Val<u32>], first: u32) -> Val<u32> {
         let codes = self.encoding.codes;
         self.fields(words, first)
             .fold(0.into(), |bytes: Val<u32>, (plane, word, shift)| {
@@ -257,7 +264,7 @@ impl Panels {
             })
     }
 
-    /// The weights of two registers, from the `first`.
+    /// The weights at two positions, from the `first`.
     fn pair<T: Half>(
         &self,
         words: &[Val<u32>],

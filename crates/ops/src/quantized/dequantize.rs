@@ -262,14 +262,15 @@ fn decode_vector<T: Float>(
         let [thread, register] = panels
             .distribution()
             .holder_of([row, column % panels.unit() + offset]);
+        let position = panels.position(register);
         let mut codes = [Val::from(0); 2];
         for plane in panels.planes() {
-            let [word, _] = panels.place(plane, register);
+            let [word, _] = panels.place(plane, position);
             let word = panel
                 .load_vector::<4>(unit + 4 * panels.word_at(plane, thread, word))
                 .to_word();
             for (next, code) in (0u32..).zip(&mut codes) {
-                let [_, shift] = panels.place(plane, register + next);
+                let [_, shift] = panels.place(plane, position + next);
                 *code = *code | (word >> shift & ((1 << plane.bits) - 1)) << plane.first;
             }
         }

@@ -6,7 +6,7 @@
 //! [`Gemm::linear_packed`](crate::Gemm::linear_packed) and of [`Dequantize`].
 //!
 //! A weight is decoded in `f32`, as the formats' own decoders do, and rounded once to the
-//! activations' type. Activations are not quantised.
+//! activations' type. Activations are quantised only where [that is asked for](Packed::with_activations).
 //!
 //! ```
 //! use warploom_ops::Gemm;
@@ -32,6 +32,7 @@
 //! # Ok::<(), warploom_runtime::Error>(())
 //! ```
 
+mod activations;
 mod blocks;
 mod bytes;
 mod decode;
@@ -39,6 +40,7 @@ mod dequantize;
 mod floats;
 pub mod gguf;
 mod integers;
+mod narrow;
 mod pack;
 mod packed;
 mod panels;
@@ -46,6 +48,7 @@ pub mod reference;
 mod scheme;
 mod staged;
 
+pub use activations::Activations;
 pub use blocks::Blocks;
 pub use bytes::Bytes;
 pub use dequantize::Dequantize;

@@ -236,7 +236,9 @@ impl Packer<'_> {
         let mut words = vec![Val::from(0); self.panels.encoding.codes.bits() as usize];
         for plane in self.panels.planes() {
             for (register, &code) in (0u32..).zip(codes) {
-                let [word, shift] = self.panels.place(plane, register.into());
+                let [word, shift] = self
+                    .panels
+                    .place(plane, self.panels.position(register.into()));
                 let word = &mut words[(plane.first + word.constant().unwrap_or_default()) as usize];
                 *word = *word | (code >> plane.first & ((1 << plane.bits) - 1)) << shift;
             }

@@ -7,7 +7,7 @@ use warploom_runtime::lang::Target;
 use warploom_runtime::{Device, Result, Stream, Tensor, TensorView, ensure};
 
 use super::pack::Source;
-use super::{Encoding, NAME, PANEL_ROWS, Panels, Scheme, pack};
+use super::{Activations, Encoding, NAME, PANEL_ROWS, Panels, Scheme, pack};
 
 /// The most rows or columns of a matrix, and the most bytes of one of its tensors.
 const MAX_SIDE: usize = 1 << 24;
@@ -15,7 +15,7 @@ const MAX_BYTES: usize = (1 << 31) - (1 << 24);
 
 /// Matrices of N by K in one [`Scheme`], as the kernels read them.
 #[derive(Clone)]
-pub struct Packed(Arc<Description>);
+pub struct Packed(Arc<Description>, Option<Activations>);
 
 struct Description {
     scheme: Arc<dyn Scheme>,
@@ -62,12 +62,29 @@ impl Packed {
                 "the `{tensor}` of {n} by {k} in {name} has {bytes} bytes, and the limit is {MAX_BYTES}"
             );
         }
-        Ok(Self(Arc::new(Description {
-            scheme,
-            name,
-            shape: [n, k],
-            tensors,
-        })))
+        Ok(Self(
+            Arc::new(Description {
+                scheme,
+                name,
+                shape: [n, k],
+                tensors,
+            }),
+            None,
+        ))
+    }
+
+    /// The same for layers that quantise their activations first. [Weights](Self::pack) of either serve
+    /// both, so a model can quantise a prompt's many tokens and leave a single one as it is.
+    ///
+    /// K is a multiple of 32. For 8 bits, a group of weights is 32 or more and has no offset.
+    pub fn with_activations(&self, activations: Activations) -> Result<Self> {
+        activations.check(self)?;
+        Ok(Self(self.0.clone(), Some(activations)))
+    }
+
+    /// What its layers quantise their activations to, if they do.
+    pub fn activations(&self) -> Option<Activations> {
+        self.1
     }
 
     /// Its scheme's name.

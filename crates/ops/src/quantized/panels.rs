@@ -107,19 +107,32 @@ impl Panels {
         })
     }
 
-    /// Which of a plane's words has the code of a register, and from which bit on.
+    /// The rows that a thread has.
+    pub(super) fn rows_per_thread(&self) -> u32 {
+        PANEL_ROWS * self.fragments.threads_per_row() / self.threads
+    }
+
+    /// Where a register's code is among a thread's. Each four of those are of one row.
+    pub(super) fn position(&self, register: Val<u32>) -> Val<u32> {
+        match self.rows_per_thread() {
+            1 => register,
+            _ => register & !6 | (register & 2) << 1 | (register & 4) >> 1,
+        }
+    }
+
+    /// Which of a plane's words has the code at a position, and from which bit on.
     ///
     /// Four neighbours are in the four bytes of a word, where one mask finds them. Those that index a
     /// table are four nibbles, as a permutation of bytes takes them. Two of FP4 are in a word's halves.
-    pub(super) fn place(&self, plane: Plane, register: Val<u32>) -> [Val<u32>; 2] {
+    pub(super) fn place(&self, plane: Plane, position: Val<u32>) -> [Val<u32>; 2] {
         let per_word = 32 / plane.bits;
-        let within = register % per_word;
+        let within = position % per_word;
         let shift = match self.encoding.codes {
-            Codes::DOUBLED_FP4 => within % 2 * 16 + within / 2 * 4,
+            Codes::DOUBLED_FP4 => within % 2 * 16 + within / 2 % 2 * 8 + within / 4 * 4,
             Codes::Table(_) => within * 4,
             _ => within % 4 * 8 + within / 4 * plane.bits,
         };
-        [register / per_word, shift]
+        [position / per_word, shift]
     }
 
     /// Which word of a unit is a thread's word of a plane. Each thread's are vectors, side by side.

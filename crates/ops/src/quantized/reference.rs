@@ -2,6 +2,8 @@
 
 use warploom_runtime::lang::f16;
 
+use super::Activations;
+
 const FP4: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 const LEVELS: [i8; 16] = [
     -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
@@ -15,6 +17,36 @@ pub fn fp4(code: u8) -> f32 {
 /// A value times the power of two that an E8M0 byte stands for.
 pub fn times_e8m0(value: f32, exponent: u8) -> f32 {
     (f64::from(value) * 2f64.powi(i32::from(exponent) - 127)) as f32
+}
+
+/// What a token's finite activations stand for, once they are quantised.
+pub fn quantized_activations(activations: Activations, token: &[f32]) -> Vec<f64> {
+    let limit = activations.greatest();
+    let (fraction_bits, least_normal) = activations.precision();
+    let nearest = |value: f32| {
+        let exponent = value.abs().max(least_normal).log2().floor() as i32;
+        let step = match activations {
+            Activations::Int8 => 1.0,
+            _ => 2f32.powi(exponent - fraction_bits),
+        };
+        f64::from(((value / step).round_ties_even() * step).clamp(-limit, limit))
+    };
+    let of_block = |block: &[f32]| {
+        let greatest = block.iter().fold(0.0, |most, value| value.abs().max(most));
+        let scale = match activations.factor() {
+            Some(_) => (greatest / limit).max(f32::MIN_POSITIVE),
+            None => (greatest.log2().floor() - limit.log2().floor())
+                .max(-127.0)
+                .exp2(),
+        };
+        Vec::from_iter(
+            block
+                .iter()
+                .map(|value| nearest(value * scale.recip()) * f64::from(scale)),
+        )
+    };
+    let block = activations.factor().map_or(32, |_| token.len().max(1));
+    token.chunks(block).flat_map(of_block).collect()
 }
 
 /// Where a block of one of [GGUF's formats](super::gguf) has its `f16` scales, and about how large the

@@ -1,13 +1,14 @@
 //! A block's packed weights in the stages of a pipeline, and what decodes them from there.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use warploom_runtime::lang::{
     Dim, Distribution, Element, Filling, Fragments, Half, In, Order, Ring, Stage, Staged, Tile,
-    Val, block_size, target, thread_index,
+    Val, Vector, block_size, target, thread_index,
 };
 
-use super::decode::Method;
+use super::decode::{GroupWords, Method};
 use super::{Bytes, Group, PANEL_ROWS, Packed, Panels};
 
 /// The bytes of a shared tile's shortest line, and what its lines are a multiple of.
@@ -206,7 +207,16 @@ pub(crate) struct Span {
 pub(crate) struct Groups {
     method: Method,
     parts: [Tile<u32>; 3],
+    /// Those that this thread has fetched, by their column.
+    shuffled: RefCell<BTreeMap<u32, GroupWords>>,
     columns: u32,
+}
+
+impl Groups {
+    /// Those that each serves.
+    pub(crate) fn columns(&self) -> u32 {
+        self.columns
+    }
 }
 
 /// What makes a warp's weights of one panel.
@@ -259,8 +269,31 @@ impl<'a> Decoder<'a> {
         fragments.operand([PANEL_ROWS, each * fragments.threads_per_row()], 1)
     }
 
-    /// Decodes the groups of a span.
+    /// Decodes the groups of a span, for weights that become `T`s.
     pub(crate) fn groups<T: Half>(&self, stage: Stage, span: Span) -> Groups {
+        let (encoding, (groups, columns)) =
+            (self.strip.panels.encoding, self.own_groups(stage, span));
+        let method = Method::of::<T>(encoding, &groups);
+        let prepare = |group| method.prepare::<T>(encoding.codes, group);
+        Self::shared(
+            method,
+            Vec::from_iter(groups.into_iter().map(prepare)),
+            columns,
+        )
+    }
+
+    /// The same for [codes of 8 bits](Self::narrow_unit).
+    pub(crate) fn narrow_groups(&self, stage: Stage, span: Span) -> Groups {
+        let (groups, columns) = self.own_groups(stage, span);
+        Self::shared(
+            Method::Plain,
+            Vec::from_iter(groups.into_iter().map(Group::for_narrow)),
+            columns,
+        )
+    }
+
+    /// This thread's share of them, and the columns that each serves.
+    fn own_groups(&self, stage: Stage, span: Span) -> (Vec<Group>, u32) {
         let Panels { encoding, k, .. } = self.strip.panels;
         let columns = encoding.group.min(span.depth).min(1 << k.trailing_zeros());
         let count = span.depth / columns;
@@ -281,12 +314,11 @@ impl<'a> Decoder<'a> {
                 ..group
             }
         };
-        let groups = Vec::from_iter((0..count.div_ceil(step)).map(decode));
-        let method = Method::of::<T>(encoding, &groups);
-        let prepare = |&group: &Group| method.prepare::<T>(encoding.codes, group);
-        let words = Vec::from_iter(groups.iter().map(prepare));
+        ((0..count.div_ceil(step)).map(decode).collect(), columns)
+    }
 
-        let spread = Self::spread(groups.len() as u32);
+    fn shared(method: Method, words: Vec<GroupWords>, columns: u32) -> Groups {
+        let spread = Self::spread(words.len() as u32);
         let turn_of =
             |register| spread.element(0, register)[1] / Fragments::current().threads_per_row();
         let part = |part: usize| {
@@ -301,6 +333,7 @@ impl<'a> Decoder<'a> {
         Groups {
             method,
             parts: [0, 1, 2].map(part),
+            shuffled: RefCell::default(),
             columns,
         }
     }
@@ -318,7 +351,34 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// This thread's weights of the unit so many columns into a span.
+    /// The group at a row and a column of a span, which are the first thread's.
+    pub(crate) fn group(&self, groups: &Groups, [row, column]: [u32; 2]) -> GroupWords {
+        let rows = self.rows.elements_per_thread();
+        let index = column / groups.columns * rows + row * rows / PANEL_ROWS;
+        let word = |part: &Tile<u32>| match part.values().iter().all(|it| it.constant().is_some()) {
+            true => part.values()[0],
+            false => part.shuffled([0, index], &self.rows).values()[0],
+        };
+        *groups
+            .shuffled
+            .borrow_mut()
+            .entry(index)
+            .or_insert_with(|| groups.parts.each_ref().map(word))
+    }
+
+    /// This thread's words of the unit so many columns into a span.
+    fn words(&self, stage: Stage, span: Span, offset: u32) -> Vec<Val<u32>> {
+        let panels = &self.strip.panels;
+        let start = (span.first + offset) / panels.unit() * (panels.code_bytes(1) / 4);
+        let places = panels.words_of(thread_index() % target().wave_size());
+        let places = Vec::from_iter(places.iter().map(|&place| ([start + place], true.into())));
+        self.strip
+            .codes
+            .of_panel::<u32>(stage, self.panel)
+            .load_many(&places)
+    }
+
+    /// Its weights of that unit.
     pub(crate) fn unit<T: Half>(
         &self,
         stage: Stage,
@@ -327,29 +387,36 @@ impl<'a> Decoder<'a> {
         groups: &Groups,
     ) -> Vec<Val<T>> {
         let panels = &self.strip.panels;
-        let start = (span.first + offset) / panels.unit() * (panels.code_bytes(1) / 4);
-        let places = panels.words_of(thread_index() % target().wave_size());
-        let places = Vec::from_iter(places.iter().map(|&place| ([start + place], true.into())));
-        let words = self
-            .strip
-            .codes
-            .of_panel::<u32>(stage, self.panel)
-            .load_many(&places);
+        let distribution = panels.distribution();
+        panels.decode(
+            &self.words(stage, span, offset),
+            groups.method,
+            &|register| {
+                let [row, column] = distribution.element(0, register);
+                self.group(groups, [row, offset + column])
+            },
+        )
+    }
 
-        let (distribution, rows) = (panels.distribution(), self.rows.elements_per_thread());
-        let mut shuffled = BTreeMap::new();
-        let mut group_of = |register| {
+    /// Its codes of that unit as `Q`s, from left to right, by the first thread's rows.
+    pub(crate) fn narrow_unit<Q: Element>(
+        &self,
+        stage: Stage,
+        span: Span,
+        offset: u32,
+        groups: &Groups,
+    ) -> BTreeMap<u32, Vec<Val<Q>>> {
+        let (panels, words) = (&self.strip.panels, self.words(stage, span, offset));
+        let distribution = panels.distribution();
+        let mut rows = BTreeMap::<_, Vec<_>>::new();
+        for first in (0..distribution.elements_per_thread()).step_by(4) {
+            // Positions and registers are each other's.
+            let register = panels.position(first.into()).constant().unwrap_or_default();
             let [row, column] = distribution.element(0, register);
-            let index = (offset + column) / groups.columns * rows + row * rows / PANEL_ROWS;
-            let word =
-                |part: &Tile<u32>| match part.values().iter().all(|it| it.constant().is_some()) {
-                    true => part.values()[0],
-                    false => part.shuffled([0, index], &self.rows).values()[0],
-                };
-            *shuffled
-                .entry(index)
-                .or_insert_with(|| groups.parts.each_ref().map(word))
-        };
-        panels.decode(&words, groups.method, &mut group_of)
+            let [_, zeros, _] = self.group(groups, [row, offset + column]);
+            let codes = Vector::<Q, 4>::from_bytes(panels.narrow(Q::TYPE, &words, first, zeros));
+            rows.entry(row).or_default().extend(codes.0);
+        }
+        rows
     }
 }

@@ -6,7 +6,9 @@ use warploom::lang::ir::Type;
 use warploom::ops::check::{Expected, compare};
 use warploom::ops::gemm::reference::{self, Reference};
 use warploom::ops::gemm::{ColumnSums, Config, Output, RowSums, epilogue};
-use warploom::ops::quantized::{CompressedTensors, Dequantize, Gptq, Mx, Packed, gguf};
+use warploom::ops::quantized::{
+    self, Activations, CompressedTensors, Dequantize, Gptq, Mx, Packed, gguf,
+};
 use warploom::prelude::*;
 use warploom_testing::{Outcome, Suite, TIERS, add};
 
@@ -22,6 +24,7 @@ pub fn add(suite: &mut Suite) {
         suite.targets(&TIERS),
         each_configuration_is_right_at_the_edges,
         a_gate_and_groups_take_packed_weights,
+        activations_are_quantised_as_named,
     );
     add!(
         suite.targets(&[Target::SM_80, Target::SM_90A]),
@@ -179,6 +182,85 @@ fn check_linear<T: Half>(
     compare(results.map(|(at, got)| (at, got, reference.at(at[0], at[1]))))
         .map_err(|error| format!("{} by {config:?}: {error}", sample.format))?;
     Ok(())
+}
+
+fn activations_are_quantised_as_named(device: &Device) -> Outcome {
+    fn check<T: Half>(
+        device: &Device,
+        activations: Activations,
+        kind: Kind,
+        m: usize,
+        lie: Lie,
+    ) -> Outcome {
+        let [n, k] = [136, 416];
+        let (stream, sample) = (&device.stream()?, Sample::new(kind, [1, n, k], false));
+        let x = Matrix::<T>::random(stream, [m, k], lie, &mut Rng::with_seed(2));
+        let mut out = Matrix::<T>::poisoned(stream, [m, n], lie);
+        let gemm = Gemm::<T>::linear_packed(&sample.format.with_activations(activations)?);
+        // With many rows, the kernel of many more.
+        let config = gemm.clone().build(device)?.config(1, m * m * m)?;
+        let split_k = 1 + u32::from(!matches!(lie, Lie::Dense));
+        let plan = gemm.config(Config { split_k, ..config }).build(device)?;
+        plan.run(
+            stream,
+            x.view(),
+            &sample.pack(device, stream)?,
+            (),
+            out.view_mut(),
+        )?;
+
+        let given = x.host(false);
+        let token = |row| Vec::from_iter((0..k).map(|column| given.at(row, column).widen() as f32));
+        let quantized = |row| quantized::reference::quantized_activations(activations, &token(row));
+        let x = Vec::from_iter((0..m).flat_map(quantized));
+        let weights = Vec::from_iter(sample.weights.iter().map(
+            |&weight| match activations.factor() {
+                Some(_) => f64::from(weight),
+                None => T::nearest(weight.into()).widen(),
+            },
+        ));
+        let [x, weights] = [(&x, [m, k], false), (&weights, [k, n], true)].map(
+            |(values, shape, is_transposed)| reference::Matrix::dense(values, shape, is_transposed),
+        );
+        let reference = Reference {
+            error_per_term: reference::error_per_term(
+                activations
+                    .factor()
+                    .filter(|it| it.is_float())
+                    .unwrap_or(T::TYPE),
+                k,
+                false,
+            ),
+            ..Reference::product(x, weights, k)
+        };
+        let results = out.download(stream).into_iter();
+        compare(results.map(|(at, got)| (at, got, reference.at(at[0], at[1]))))
+            .map_err(|error| format!("{} by {activations}, {config}: {error}", sample.format))?;
+        Ok(())
+    }
+    let reordered = Kind::Gptq(Gptq {
+        act_order: true,
+        group: Some(32),
+        ..GPTQ
+    });
+    check::<bf16>(device, Activations::Fp8, Kind::Gptq(GPTQ), 40, Lie::Dense)?;
+    check::<f16>(device, Activations::Fp8, Kind::Mx(Mx::Fp4), 3, Lie::Shifted)?;
+    check::<f16>(device, Activations::Int8, reordered, 2, Lie::Dense)?;
+    check::<bf16>(
+        device,
+        Activations::Int8,
+        Kind::Gguf("IQ4_NL"),
+        17,
+        Lie::Padded,
+    )?;
+    check::<f16>(device, Activations::MxFp8, Kind::Mx(Mx::Fp4), 2, Lie::Dense)?;
+    check::<f16>(
+        device,
+        Activations::MxFp4,
+        Kind::Mx(Mx::Fp4),
+        2,
+        Lie::Shifted,
+    )
 }
 
 fn each_configuration_is_right_at_the_edges(device: &Device) -> Outcome {

@@ -1,12 +1,23 @@
 //! What a benchmark of a GEMM should give.
 
+use warploom::lang::ir::Type;
 use warploom::ops::Activation;
 use warploom::ops::check::Expected;
 use warploom::ops::gemm::reference::{Matrix, Reference, error_per_term};
+use warploom::ops::quantized::Activations;
+use warploom::ops::quantized::reference::quantized_activations;
 
 use super::{Form, GROUP, Gemm};
 use crate::bench::{Samples, Values};
 use crate::shape::unravel;
+
+fn activations(gemm: &Gemm) -> Option<Activations> {
+    gemm.weights.as_ref()?.packed.activations()
+}
+
+fn narrow_factor(gemm: &Gemm) -> Option<Type> {
+    activations(gemm)?.factor()
+}
 
 /// What an element of A stands for.
 fn a(gemm: &Gemm, inputs: &[Values], [batch, row, at]: [usize; 3]) -> f64 {
@@ -28,7 +39,9 @@ fn a(gemm: &Gemm, inputs: &[Values], [batch, row, at]: [usize; 3]) -> f64 {
 fn b(gemm: &Gemm, inputs: &[Values], [batch, column]: [usize; 2]) -> Vec<f64> {
     let Gemm { n, k, .. } = *gemm;
     if let Some(weights) = &gemm.weights {
-        return weights.row(&inputs[1..], column, gemm.ty);
+        // Beside activations of 8 bits, weights are not rounded.
+        let ty = narrow_factor(gemm).map_or(gemm.ty, |_| Type::F32);
+        return weights.row(&inputs[1..], column, ty);
     }
     let element = |at: usize| {
         let place = match gemm.transposed[1] {
@@ -59,7 +72,14 @@ fn element(gemm: &Gemm, inputs: &[Values], [batch, row, column]: [usize; 3]) -> 
         }
         _ => batch,
     };
-    let a = Vec::from_iter((0..k).map(|at| a(gemm, inputs, [batch, row, at])));
+    let a = (0..k).map(|at| a(gemm, inputs, [batch, row, at]));
+    let a = match activations(gemm) {
+        Some(to) => quantized_activations(to, &Vec::from_iter(a.map(|it| it as f32))),
+        None => a.collect(),
+    };
+    let factor = narrow_factor(gemm)
+        .filter(|ty| ty.is_float())
+        .unwrap_or(gemm.ty);
     let b = b(gemm, inputs, [of_b, column]);
     let fused = &inputs[1 + gemm.weights.as_ref().map_or(1, |it| it.inputs())..];
     let bias = epilogue.has_bias.then(|| [fused[0].at(column)]);
@@ -72,7 +92,7 @@ fn element(gemm: &Gemm, inputs: &[Values], [batch, row, column]: [usize; 3]) -> 
         residual: residual
             .as_ref()
             .map(|residual| Matrix::dense(residual, [1, 1], false)),
-        error_per_term: error_per_term(gemm.ty, k, gemm.is_tf32),
+        error_per_term: error_per_term(factor, k, gemm.is_tf32),
         ..Reference::product(
             Matrix::dense(&a, [1, k], false),
             Matrix::dense(&b, [k, 1], false),

@@ -1,9 +1,10 @@
 //! A GEMM that is described by its sizes.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use warploom::ops::Activation;
+use warploom::ops::quantized::Activations;
 
 use super::{Epilogue, Form, Gemm};
 use crate::dtype::{Dtype, HALVES};
@@ -43,6 +44,25 @@ enum EpilogueName {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
+enum ActivationsName {
+    Fp8,
+    Int8,
+    Mxfp8,
+    Mxfp4,
+}
+
+impl From<ActivationsName> for Activations {
+    fn from(name: ActivationsName) -> Self {
+        match name {
+            ActivationsName::Fp8 => Self::Fp8,
+            ActivationsName::Int8 => Self::Int8,
+            ActivationsName::Mxfp8 => Self::MxFp8,
+            ActivationsName::Mxfp4 => Self::MxFp4,
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
 enum Layout {
     /// A is [m, k] and B is [k, n]
     Nn,
@@ -70,6 +90,9 @@ pub struct Sizes {
     /// How B is quantised
     #[arg(long, value_parser = Weights::parser(), ignore_case = true)]
     weights: Option<Weights>,
+    /// What A is quantised to, as part of the run
+    #[arg(long, requires = "weights")]
+    activations: Option<ActivationsName>,
 }
 
 #[derive(Args)]
@@ -123,6 +146,13 @@ impl Sizes {
         if let Some(Weights::Packed(name)) = self.weights {
             ensure!(is_half, "these weights need the dtype bf16 or f16");
             gemm.weights = Some(Quantized::new(name.format(gemm.ty), &[], [gemm.n, gemm.k])?);
+        }
+        if let Some(name) = self.activations {
+            let weights = gemm
+                .weights
+                .as_mut()
+                .context("with block128, A is quantised already")?;
+            weights.packed = weights.packed.with_activations(name.into())?;
         }
         let form = match (self.epilogue, self.weights) {
             (None, Some(Weights::Block128)) if dtype == Dtype::E4M3 => Form::BlockScaled,

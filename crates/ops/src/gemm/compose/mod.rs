@@ -20,6 +20,7 @@ mod gemv;
 mod hopper;
 mod intermediate;
 pub(super) mod packed;
+mod packed_factors;
 mod portable;
 mod scheduler;
 mod simt;

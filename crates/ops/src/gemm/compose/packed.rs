@@ -7,14 +7,15 @@
 //! of each stage, and then add up their sums.
 
 use warploom_runtime::lang::{
-    Accumulator, Feature, Filling, Half, Order, Tile, Val, device, hoist_invariants,
+    Accumulator, Feature, Filling, Half, In, Order, Val, device, e4m3, hoist_invariants,
     overlap_launch, shared, sync_block, target, unroll, wave_index,
 };
 
+use super::packed_factors::{Factors, Halves, Narrow, Step};
 use super::{Destination, Tiles, WorkTile};
-use crate::block::{Batched, KRange, Loader, MmaBlock, MmaGrid, PingPong};
+use crate::block::{Batched, KRange, MmaBlock, MmaGrid, PingPong};
 use crate::gemm::Config;
-use crate::quantized::{Decoder, PANEL_ROWS, Packed, Span, StripShape, WeightStrip};
+use crate::quantized::{Activations, Decoder, PANEL_ROWS, Packed, Span, StripShape, WeightStrip};
 
 /// The floats between the rows of partial sums, which spread them over the banks.
 pub(in crate::gemm) const SUM_PADDING: u32 = 8;
@@ -23,10 +24,49 @@ pub(in crate::gemm) const SUM_PADDING: u32 = 8;
 ///
 /// # Safety
 /// The kernel must not touch global memory before this.
-#[device]
 pub(in crate::gemm) unsafe fn run<T: Half>(
     format: &Packed,
     factors: &Batched<T, u8>,
+    tiles: &Tiles,
+    destination: &Destination<f32>,
+    config: Config,
+) {
+    let (panels, batches) = (&format.panels(target()), factors.a.shape()[0]);
+    let weights = (format, &factors.b);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match format.activations() {
+            Some(Activations::Fp8) => multiply(
+                weights,
+                &Narrow::<e4m3>::declare(batches, panels),
+                tiles,
+                destination,
+                config,
+            ),
+            Some(Activations::Int8) => multiply(
+                weights,
+                &Narrow::<i8>::declare(batches, panels),
+                tiles,
+                destination,
+                config,
+            ),
+            _ => multiply(
+                weights,
+                &Halves(factors.a.clone()),
+                tiles,
+                destination,
+                config,
+            ),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`run`].
+#[device]
+unsafe fn multiply<F: Factors>(
+    (format, packed): (&Packed, &In<u8, 3>),
+    factors: &F,
     tiles: &Tiles,
     destination: &Destination<f32>,
     config: Config,
@@ -36,7 +76,7 @@ pub(in crate::gemm) unsafe fn run<T: Half>(
     let panels = format.panels(target());
     let columns = rows / gates;
     let [panel_count, panel_bytes] = format.packed_shape(target()).map(|count| count as u32);
-    let packed = factors.b.transform::<3>(|layout| layout.permute([0, 2, 1]));
+    let packed = packed.transform::<3>(|layout| layout.permute([0, 2, 1]));
     let packed = packed
         .with_extent(1, panel_count)
         .with_extent(2, panel_bytes);
@@ -50,7 +90,7 @@ pub(in crate::gemm) unsafe fn run<T: Half>(
     };
     let ring = block.ring(config.stages);
     let scheduler = tiles.schedule(config, columns);
-    let x = ring.tile::<T>([tokens, depth], Order::RowMajor);
+    let x = ring.tile::<F::X>([tokens, depth], Order::RowMajor);
     let strip = StripShape {
         rows: columns,
         depth,
@@ -62,7 +102,7 @@ pub(in crate::gemm) unsafe fn run<T: Half>(
     }
 
     // With one unit in a stage, the warpgroups might all decode at once and leave the tensor cores idle.
-    let ping_pong = if depth == panels.unit() {
+    let ping_pong = if depth == panels.unit() && size_of::<F::X>() == 2 {
         block.ping_pong()
     } else {
         PingPong::NONE
@@ -102,9 +142,15 @@ pub(in crate::gemm) unsafe fn run<T: Half>(
             let (matrix, k_range) = (matrix_of(tile), k_range_of(tile));
             let first_panel = |gate| panel_of(tile, gate);
 
+            let activations = factors
+                .x()
+                .transform::<2>(|layout| layout.freeze(0, tile.batch));
             let load = |step: Val<u32>, stage: &Filling| {
                 let k_block = k_range.first + step;
-                stage.copy(&factors.a(tile.batch, token, k_block, [tokens, depth]), &x);
+                stage.copy(
+                    &activations.window((token, k_block * depth), [tokens, depth]),
+                    &x,
+                );
                 for (gate, strip) in unroll((0..).zip(&strips)) {
                     strip.copy(stage, &matrix, first_panel(gate), k_block * depth);
                 }
@@ -131,26 +177,21 @@ pub(in crate::gemm) unsafe fn run<T: Half>(
                         first: slice * slice_depth,
                         depth: slice_depth,
                     };
-                    let groups =
-                        Vec::from_iter(decoders.iter().map(|it| it.groups::<T>(stage, span)));
-                    for offset in unroll((0..slice_depth).step_by(panels.unit() as usize)) {
-                        let decode =
-                            |(it, groups): (&Decoder, _)| it.unit::<T>(stage, span, offset, groups);
-                        let weights = Tile::from_values(
-                            &grid.fragment([gates * height, panels.unit()]),
-                            decoders.iter().zip(&groups).flat_map(decode).collect(),
-                        );
-                        let x = stage
-                            .tile(&x)
-                            .part((0, span.first + offset), [tokens, panels.unit()]);
-                        ping_pong.wait();
-                        acc.mma(&weights, &x.t());
-                        ping_pong.signal_next();
-                    }
+                    let step = Step {
+                        grid,
+                        ping_pong,
+                        panels,
+                        decoders: &decoders,
+                        stage,
+                        span,
+                        x: stage.tile(&x),
+                    };
+                    factors.multiply(&acc, &step);
                 }
 
                 add_slices(&acc, &block);
                 if slice == 0 {
+                    factors.finish(&acc, tile.batch, token);
                     let origin = [column + holder * height, token];
                     destination.prefetch(tile, origin, &acc, 0).store();
                 }

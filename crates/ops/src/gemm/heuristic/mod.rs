@@ -348,6 +348,7 @@ impl Heuristic {
                 may_split,
                 is_grouped,
                 packs || self.layout.reorders,
+                self.layout.activations.is_some(),
                 self.model.has_other_outputs(),
             ];
             let room = MAX_KERNELS - helpers.into_iter().filter(|&is_needed| is_needed).count();

@@ -12,7 +12,7 @@ use crate::block::swapped;
 use crate::gemm::compose::SLICES_IN_FLIGHT;
 use crate::gemm::epilogue::{Cost, Fusion};
 use crate::gemm::{Config, Input, Reads};
-use crate::quantized::{Encoding, Panels};
+use crate::quantized::{Activations, Encoding, Panels};
 
 /// What a product multiplies, and how.
 #[derive(Clone, Copy, Debug)]
@@ -28,13 +28,15 @@ pub struct Arithmetic {
     /// The instructions that each element of B takes on its way through registers, which rules
     /// `wgmma` out.
     pub b_instructions: Option<f64>,
-    /// What the depth of a tile must be, and a multiple of each accumulator's width.
+    /// What the depth of a tile must be: that of a block of scales.
     pub block: Option<u32>,
     /// Whether the factors are multiplied as they are, with no closure or scale, so that the GEMV
     /// kernel can do without the main loop.
     pub is_plain: bool,
     /// For packed weights, their encoding and their K.
     pub packed: Option<(Encoding, u32)>,
+    /// What A is quantised to first.
+    pub activations: Option<Activations>,
 }
 
 impl Arithmetic {
@@ -49,6 +51,7 @@ impl Arithmetic {
             block: None,
             is_plain: true,
             packed: None,
+            activations: None,
         }
     }
 

@@ -81,7 +81,7 @@ impl Model {
             "{config}: its depth and its warps along K must be powers of two, and its depth at least {least}"
         );
         ensure!(
-            self.packed_sums(&config) <= 128,
+            self.packed_sums(&config) <= if config.uses_wgmma() { 192 } else { 128 },
             NAME,
             "{config}: its sums do not fit in registers"
         );
@@ -98,10 +98,12 @@ impl Model {
         Ok(config)
     }
 
-    /// The registers of a thread's sums.
+    /// The registers of a thread's sums, and with 8-bit factors of its partial sums.
     fn packed_sums(&self, config: &Config) -> u32 {
         let ([tokens, rows, _], grid) = (config.tile, config.mma_grid());
-        tokens * rows / (grid.counts()[0] * grid.warps_per_accumulator() * self.target.wave_size())
+        let copies = 2 / self.arithmetic.factor.bytes();
+        copies * tokens * rows
+            / (grid.counts()[0] * grid.warps_per_accumulator() * self.target.wave_size())
     }
 
     fn packed_stage_bytes(&self, panels: &Panels, config: &Config) -> u32 {
@@ -111,7 +113,8 @@ impl Model {
             depth,
             by_tma: config.specialized().is_some(),
         };
-        2 * tokens * depth + self.gates * WeightStrip::bytes(panels, strip)
+        self.arithmetic.factor.bytes() * tokens * depth
+            + self.gates * WeightStrip::bytes(panels, strip)
     }
 
     fn packed_shared_bytes(&self, panels: &Panels, config: &Config) -> u32 {
@@ -164,6 +167,11 @@ impl Model {
         for tile in HOPPER_TILES.into_iter().filter(|_| has_warpgroups) {
             let room = self.target.shared_bytes() - HOPPER_RESERVE;
             let kernel = Kernel::Packed(MmaGrid::Warpgroups(2));
+            let tile = [
+                tile[0],
+                tile[1],
+                tile[2].max(128 / self.arithmetic.factor.bytes()),
+            ];
             all.push(self.fitted(panels, tile, kernel, 3..=MAX_STAGES, room));
         }
         for blocks in (1..=4).filter(|_| self.target.has(Feature::AsyncCopy)) {
@@ -255,6 +263,15 @@ impl Model {
         together: f64,
     ) -> f64 {
         let [tokens, rows, depth] = config.tile.map(f64::from);
+        // Two tokens of 8 bits cost the tensor cores as much as one of 16, but their sums are scaled.
+        let factor = self.arithmetic.factor;
+        let group = f64::from(panels.encoding.group).min(depth);
+        let scaling = if factor.bytes() == 1 {
+            tokens / group
+        } else {
+            0.0
+        };
+        let tokens = tokens * f64::from(factor.bytes()) / 2.0;
         let (grid, warps) = (config.mma_grid(), f64::from(config.warps()));
         let threads = warps * f64::from(self.target.wave_size());
         let copies = match config.specialized() {
@@ -263,7 +280,7 @@ impl Model {
         };
         let of_stage = threads * STAGE_INSTRUCTIONS + copies * COPY_INSTRUCTIONS;
         let instructions =
-            rows * panels.encoding.instructions(self.arithmetic.factor) + of_stage / depth;
+            rows * (panels.encoding.instructions(factor) + scaling) + of_stage / depth;
         let half_busy = HALF_BUSY_WARPS * if grid.is_asynchronous() { 2.0 } else { 1.0 };
         let decode = instructions / ISSUE * (1.0 + half_busy / (together * warps));
         if grid.is_asynchronous() {

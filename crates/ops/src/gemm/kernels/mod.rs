@@ -3,16 +3,18 @@
 mod group_table;
 mod pack;
 mod product;
+mod quantize;
 mod reorder;
 
 pub(super) use group_table::group_table_shape;
 pub(super) use pack::{LONG_ROW, gemm_pack, packed_shape};
 pub(super) use product::gemm_reduce_split_k;
 use warploom_runtime::Result;
-use warploom_runtime::lang::{Element, Factor, Target, ir};
+use warploom_runtime::lang::{Element, Factor, Target, e4m3, ir};
 
 use super::totals::gemm_totals;
 use super::{Config, Format, Gemm, Input};
+use crate::quantized::Activations;
 
 /// One of a GEMM's kernels. Its *operands* are A, B, the scales and K, and its *results* are the
 /// epilogue's inputs, the output, and if it has totals the subtotals of rows and of columns.
@@ -22,6 +24,9 @@ pub(super) enum KernelId {
     GroupTable,
     /// Takes A, the order of its columns, and its copy in that order.
     Reorder,
+    /// Takes A and its quantised copy, and for 8 bits the scales of its rows. Those two are then the last
+    /// arguments of the product.
+    Quantize(Activations),
     /// Takes A, its copy, B and its copy.
     Pack,
     /// Takes the operands, the results, and if it is grouped the table of groups.
@@ -44,6 +49,13 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Kernels for Gemm<T, I, O,
         Ok(match id {
             KernelId::GroupTable => group_table::gemm_groups::trace(target)?.into_ir(),
             KernelId::Reorder => reorder::gemm_reorder::trace::<T>(target)?.into_ir(),
+            KernelId::Quantize(to @ Activations::Fp8) => {
+                quantize::gemm_quantize::trace::<T, e4m3>(target, to)?.into_ir()
+            }
+            KernelId::Quantize(to @ Activations::Int8) => {
+                quantize::gemm_quantize::trace::<T, i8>(target, to)?.into_ir()
+            }
+            KernelId::Quantize(to) => quantize::gemm_round_to_mx::trace::<T>(target, to)?.into_ir(),
             KernelId::Pack => pack::gemm_pack::trace::<T, F::B>(target)?.into_ir(),
             KernelId::Fused { config, aligned } => {
                 product::gemm::trace(target, self, config, aligned)?.into_ir()
