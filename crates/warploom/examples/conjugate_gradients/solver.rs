@@ -1,7 +1,7 @@
 //! Conjugate gradients around any product `q = A·p`. No scalar ever leaves the device.
 //!
 //! A vector is stored as rows of four values, and each thread has one row. A dot product is left as
-//! a sum for each block, which every warp of a later kernel adds up. That needs no atomics and no
+//! a sum for each block, which every block of a later kernel adds up. That needs no atomics and no
 //! kernel of its own, and gives the same bits each time.
 
 use warploom::Graph;
@@ -13,7 +13,6 @@ pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 pub const TOLERANCE: f64 = 1e-5;
 const MAX_ITERATIONS: u32 = 10_000;
 const THREADS: u32 = 1024;
-const LANES: u32 = 32;
 const WIDTH: usize = 4;
 
 /// Each block's part of `r·r` and of `p·q`, and `r·r` as the iteration began.
@@ -51,12 +50,11 @@ fn store_partial_dot<T: Float>(a: Vector<T, WIDTH>, b: Vector<T, WIDTH>, partial
 
 #[device]
 fn total(partials: &InOut<f64>) -> Val<f64> {
-    let warp = Warp::split(LANES).commutative();
     let own = Var::new(0.0);
-    for index in (warp.lane()..partials.len()).step_by(LANES) {
+    for index in (thread_index()..partials.len()).step_by(THREADS) {
         own += partials[index];
     }
-    warp.reduce(own.get(), |a, b| a + b)
+    Block::whole().commutative().reduce(own.get(), |a, b| a + b)
 }
 
 /// From `x = 0`, for which the residual and the first direction are `b`.

@@ -101,12 +101,14 @@ unsafe fn multiply<F: Factors>(
         destination.reserve_staging(&block, [rows, tokens]);
     }
 
-    // With one unit in a stage, the warpgroups might all decode at once and leave the tensor cores idle.
-    let ping_pong = if depth == panels.unit() && size_of::<F::X>() == 2 {
-        block.ping_pong()
-    } else {
-        PingPong::NONE
-    };
+    // With one unit in a stage, or a wait for each group, the warpgroups might all decode at once and
+    // leave the tensor cores idle.
+    let ping_pong =
+        if depth == panels.unit() || size_of::<F::X>() == 1 && std::env::var("LAB5").is_err() {
+            block.ping_pong()
+        } else {
+            PingPong::NONE
+        };
 
     let [holders, slices] = grid.counts();
     let [holder, slice] = grid.index();

@@ -132,6 +132,15 @@ impl<Q: Factor> Factors for Narrow<Q> {
         };
         let of_rows = acc.distribution().reduced(Dim::Columns);
         let partial = Accumulator::<Q::Sum>::zeros(acc.distribution());
+        let add = |scales: Tile<f32>| {
+            if acc.is_asynchronous() {
+                mma_wait(0);
+            }
+            let scales = scales.broadcast(acc.distribution());
+            acc.set(&partial.get().cast::<f32>().mul_add(&scales, &acc.get()));
+        };
+        // A group is added only when the next one's first codes are decoded, which its MMAs hide.
+        let mut unadded = None;
         for offset in step.units() {
             let decode =
                 |(it, groups): (&Decoder, _)| it.narrow_unit::<Q>(stage, span, offset, groups);
@@ -149,25 +158,24 @@ impl<Q: Factor> Factors for Narrow<Q> {
 
             for first in (offset..offset + unit).step_by(width as usize) {
                 let piece = codes.piece([0, first - offset], [rows, width]);
+                if first.is_multiple_of(group) {
+                    unadded.take().into_iter().for_each(add);
+                    step.ping_pong.wait();
+                }
                 partial.mma_or_set(&piece, &step.x(first, width), (first % group > 0).into());
                 if !(first + width).is_multiple_of(group) {
                     continue;
                 }
+                step.ping_pong.signal_next();
                 let scale = |register| {
                     let (decoder, row) = step.locate(of_rows.element(0, register)[0]);
                     decoders[decoder].group(&groups[decoder], [row, first])[0].bitcast::<f32>()
                 };
-                let scales = Tile::from_values(
-                    &of_rows,
-                    (0..of_rows.elements_per_thread()).map(scale).collect(),
-                );
-                if acc.is_asynchronous() {
-                    mma_wait(0);
-                }
-                let scales = scales.broadcast(acc.distribution());
-                acc.set(&partial.get().cast::<f32>().mul_add(&scales, &acc.get()));
+                let scales = (0..of_rows.elements_per_thread()).map(scale);
+                unadded = Some(Tile::from_values(&of_rows, scales.collect()));
             }
         }
+        unadded.into_iter().for_each(add);
     }
 
     fn finish(&self, acc: &Accumulator, batch: Val<u32>, first: Val<u32>) {

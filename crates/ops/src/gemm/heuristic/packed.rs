@@ -23,7 +23,7 @@ const HALF_BUSY_WARPS: f64 = 3.0;
 /// The cycles that adding up the warps' sums takes, for each register and each slice of K.
 const ADD_CYCLES: f64 = 5.0;
 /// The cycles for which a block that TMA feeds cannot overlap the kernel before, or the next tile.
-const TMA_START: f64 = 1500.0;
+const TMA_START: f64 = 1900.0;
 /// The shared memory that a block of warpgroups keeps for barriers and its epilogue.
 const HOPPER_RESERVE: u32 = 18 << 10;
 const MAX_STAGES: u32 = 6;
@@ -312,7 +312,9 @@ impl Model {
         let waves = match blocks.ceil() {
             _ if size.is_guess => blocks + 0.5,
             // See `of_one_wave`.
-            waves if waves < resident && blocks > 0.5 => waves + 0.5,
+            waves if waves < resident && blocks > 0.5 || resident > 1.0 && slices > 1.0 => {
+                waves + 0.5
+            }
             waves => waves,
         };
         let together = waves.min(resident).max(1.0);
@@ -337,7 +339,11 @@ impl Model {
 
         let stored =
             rows * tokens.min(m) * (rates.swap_ab_store + 1.5 * self.epilogue.operations) / ISSUE;
-        let start = if by_tma { TMA_START / together } else { 0.0 };
+        let start = if by_tma {
+            TMA_START / together.sqrt()
+        } else {
+            0.0
+        };
         let added =
             ADD_CYCLES * f64::from(self.packed_sums(config) * (config.accumulator_grid()[1] - 1));
         let between = rates.tile_start + if config.shares_k() { start } else { 0.0 };
@@ -347,7 +353,7 @@ impl Model {
         let reduction = match config.split_k {
             1 => 0.0,
             _ => {
-                rates.reduction
+                1.5 * rates.reduction
                     + 8.0 * size.batches as f64 * slices * m * n / sms / rates.reduction_rate
             }
         };
