@@ -5,7 +5,9 @@ use warploom::lang::Half;
 use warploom::lang::ir::Type;
 use warploom::ops::DryRun;
 use warploom::ops::gemm::epilogue;
-use warploom::ops::quantized::{Dequantize, Fp8, Fp8Scales, Gptq, Nvfp4, Packed, Scheme, gguf};
+use warploom::ops::quantized::{
+    Activations, Dequantize, Fp8, Fp8Scales, Gptq, Nvfp4, Packed, Scheme, gguf,
+};
 use warploom::prelude::{Activation, Device, Gemm, Tensor, bf16, f16};
 
 use super::{Named, of_plan};
@@ -30,7 +32,18 @@ pub(super) fn kernels(device: &Device) -> Result<Named> {
     let format = Packed::new(gguf::Q4_K, SHAPE[0], SHAPE[1])?;
     let gated =
         Gemm::<f16>::linear_packed(&format).epilogue(epilogue::gated::<f16>(Activation::Silu));
+    let narrow = |to| -> Result<_> {
+        let format = Packed::new(gptq, SHAPE[0], SHAPE[1])?.with_activations(to)?;
+        of_plan(
+            &format!("GPTQ by {to}"),
+            Gemm::<f16>::linear_packed(&format),
+            ENDS,
+            device,
+        )
+    };
     Ok([
+        narrow(Activations::Fp8)?,
+        narrow(Activations::Int8)?,
         of_scheme::<f16>(gguf::Q4_K, &[1, 16, 32, 64, 128, 8192], device)?,
         of_scheme::<f16>(gguf::Q6_K, ENDS, device)?,
         of_scheme::<f16>(gptq, ENDS, device)?,

@@ -32,6 +32,7 @@ fn of_type<T: Real>(device: &Device) -> Result<Named> {
         ([4096, 1024], 50),
         ([4096, 8192], 8),
         ([1, 128_256], 2048),
+        ([64, 128_256], 50),
     ] {
         let x = placeholder::<T>(shape)?;
         let few = [shape[0], k];

@@ -89,6 +89,8 @@ pub struct BlockProduct<'a, A: Factor, B = A> {
 
 /// Some columns of B in global memory, and their place in a stage.
 type Strip<B> = (Window<B>, Staged<B>);
+/// Some columns of an accumulator, and where their K block is from.
+type Sums<A> = (Accumulator<<A as Factor>::Sum>, KBlock);
 
 impl<'a, A: Factor, B: Element> BlockProduct<'a, A, B> {
     /// Reserves tiles of this M, N and K in each stage of one of the block's rings.
@@ -196,9 +198,9 @@ impl<'a, A: Factor, B: Element> BlockProduct<'a, A, B> {
     pub fn mma(&self, acc: &Accumulator<A::Sum>, tile: ProductTile, k_range: KRange) {
         let Self { block, ring, .. } = self;
         let KRange { first, count } = k_range;
-        let next = Vars::new(self.fetch(tile, first));
+        let next = Vars::new(self.fetch(&self.strips(acc, tile, first)));
         let accumulate = |stage, index: Val<u32>| {
-            next.set(self.multiply(acc, stage, self.k_blocks(tile, first + index), &next.get()));
+            next.set(self.multiply(stage, &self.strips(acc, tile, first + index), &next.get()));
         };
         if !block.is_specialized() {
             let is_cached = ring.stages() <= MAX_CACHED_STAGES;
@@ -210,11 +212,11 @@ impl<'a, A: Factor, B: Element> BlockProduct<'a, A, B> {
         } else if self.is_asynchronous() {
             // Peel the first K block, so that its `wgmma` overwrites the accumulator and no zeroing
             // is needed.
-            let peeled = self.k_blocks(tile, first).map(|it| KBlock {
-                is_first: true,
-                ..it
-            });
-            next.set(self.multiply(acc, ring.acquire(), peeled, &next.get()));
+            let mut peeled = self.strips(acc, tile, first);
+            peeled
+                .iter_mut()
+                .for_each(|(_, k_block)| k_block.is_first = true);
+            next.set(self.multiply(ring.acquire(), &peeled, &next.get()));
             // One `wgmma` stays in flight, so each stage is released one K block late.
             for index in 1..count {
                 accumulate(ring.acquire(), index);
@@ -282,12 +284,8 @@ impl<'a, A: Factor, B: Element> BlockProduct<'a, A, B> {
         tile: ProductTile,
         k_block: Val<u32>,
     ) {
-        self.multiply(
-            acc,
-            stage,
-            self.k_blocks(tile, k_block),
-            &self.fetch(tile, k_block),
-        );
+        let strips = self.strips(acc, tile, k_block);
+        self.multiply(stage, &strips, &self.fetch(&strips));
     }
 
     fn accumulator_shape(&self) -> [u32; 2] {
@@ -343,58 +341,60 @@ impl<'a, A: Factor, B: Element> BlockProduct<'a, A, B> {
             .for_each(|(b, place)| stage.multicast(b, place, self.multicast[1]));
     }
 
-    /// The rows and columns of the sums that the main loop takes at a time. One that looks up scales
-    /// must know where in B its columns are, so it takes one gate's strip.
-    fn strip_shape(&self) -> [u32; 2] {
-        let [rows, columns] = self.accumulator_shape();
-        match self.main_loop.is_single_mma() {
-            true => [rows, columns],
-            false => [rows, self.output_columns()],
-        }
-    }
-
-    /// Where a K block of each such strip is from.
-    fn k_blocks(&self, tile: ProductTile, index: Val<u32>) -> impl Iterator<Item = KBlock> {
+    /// The sums that the main loop takes at a time, each with where its K block is from. One that looks
+    /// up scales must know where in B its columns are, so it takes one gate's strip.
+    fn strips(
+        &self,
+        acc: &Accumulator<A::Sum>,
+        tile: ProductTile,
+        index: Val<u32>,
+    ) -> Vec<Sums<A>> {
+        let [rows, columns] = acc.distribution().shape();
         let [row, column] = self.origin(tile);
-        let strips = self.accumulator_shape()[1] / self.strip_shape()[1].max(1);
-        (0..strips).map(move |gate| KBlock {
-            batch: tile.batch,
-            origin: [row, self.b_column(column, gate)],
-            index,
-            is_first: false,
-        })
+        let width = match self.main_loop.is_single_mma() {
+            true => columns,
+            false => self.output_columns().min(columns),
+        };
+        let strip = |gate| {
+            let k_block = KBlock {
+                batch: tile.batch,
+                origin: [row, self.b_column(column, gate)],
+                index,
+                is_first: false,
+            };
+            (acc.piece([0, gate * width], [rows, width]), k_block)
+        };
+        (0..columns / width.max(1)).map(strip).collect()
     }
 
-    fn fetch(&self, tile: ProductTile, index: Val<u32>) -> Vec<Vec<Val<f32>>> {
-        let sums = self.block.grid().fragment(self.strip_shape());
-        Vec::from_iter(
-            self.k_blocks(tile, index)
-                .map(|it| self.main_loop.fetch(&sums, it)),
-        )
+    fn fetch(&self, strips: &[Sums<A>]) -> Vec<Vec<Val<f32>>> {
+        let fetch = |(sums, k_block): &Sums<A>| self.main_loop.fetch(sums.distribution(), *k_block);
+        strips.iter().map(fetch).collect()
     }
 
     /// Gives what the main loop has fetched for the next K block.
     fn multiply(
         &self,
-        acc: &Accumulator<A::Sum>,
         stage: Stage,
-        k_blocks: impl Iterator<Item = KBlock>,
+        strips: &[Sums<A>],
         fetched: &[Vec<Val<f32>>],
     ) -> Vec<Vec<Val<f32>>> {
-        let [_, columns] = self.accumulator_shape();
-        let [rows, width] = self.strip_shape();
         let [down, across] = self.block.grid().index();
-        let a = stage
-            .tile(&self.a)
-            .part((down * rows, 0), [rows, self.tile[2]]);
-        let of_strip = |(gate, (k_block, fetched)): (u32, (KBlock, &Vec<_>))| {
+        let of_strip = |(gate, ((sums, k_block), fetched)): (u32, (&Sums<A>, &Vec<_>))| {
+            let [rows, width] = sums.distribution().shape();
+            let column = across * (strips.len() as u32 * width) + gate * width;
+            let a = stage
+                .tile(&self.a)
+                .part((down * rows, 0), [rows, self.tile[2]]);
             let b = stage
                 .tile(&self.b)
-                .part((0, across * columns + gate * width), [self.b_rows(), width]);
-            let sums = acc.piece([0, gate * width], [rows, width]);
+                .part((0, column), [self.b_rows(), width]);
             self.main_loop
-                .multiply_fetched(&sums, (&a, &b), k_block, fetched)
+                .multiply_fetched(sums, (&a, &b), *k_block, fetched)
         };
-        (0..).zip(k_blocks.zip(fetched)).map(of_strip).collect()
+        (0..)
+            .zip(strips.iter().zip(fetched))
+            .map(of_strip)
+            .collect()
     }
 }

@@ -75,13 +75,12 @@ impl Runs {
                 let folded = from.transform::<3>(|layout| {
                     layout.unmerge(1, [from.shape()[1] / line, line.into()])
                 });
-                for index in 0..panels {
+                return stage.repeat(panels, |stage, index| {
                     let panel = (panel + index).min(from.shape()[0] - 1);
                     let run = folded.transform::<2>(|layout| layout.freeze(0, panel));
-                    let place = self.staged.part([index * lines, 0], [lines, line]);
+                    let place = self.staged.part((index * lines, 0), [lines, line]);
                     stage.copy(&run.window((start / line, 0), [lines, line]), &place);
-                }
-                return;
+                });
             }
             _ => {
                 // The bounds change nothing, but show the compiler that the slices lie inside.

@@ -48,17 +48,27 @@ fn held_by_block(problem: &Problem, mode: Mode, inputs: usize) -> usize {
 /// Into how many [sums over rows](super::Row::sum_over_rows) a problem's rows are best divided: one for
 /// each block, or pair of blocks, that is resident. `None` if its lines do not suit such sums.
 pub(super) fn partial_sums(problem: &Problem, inputs: usize, device: &Device) -> Option<usize> {
-    let blocks_per_line = problem
-        .width()
-        .div_ceil(BLOCK * HELD_BYTES / held_bytes(problem, inputs));
+    // The blocks of a cluster need registers for their exchanges too.
+    let blocks_per_line = match problem.width() <= BLOCK * HELD_BYTES / held_bytes(problem, inputs)
+    {
+        true => 1,
+        false => {
+            problem
+                .width()
+                .div_ceil(held_by_block(problem, Mode::Passes(Pressure::High), inputs))
+        }
+    };
     let is_plain = problem.shape.len() == problem.row_axes + 1 && !problem.lies_across_rows();
     // Larger clusters leave multiprocessors unused, so that some would wait for a second wave.
     let most = device.target().max_cluster().min(2) as usize;
-    (is_plain && (1..=most).contains(&blocks_per_line) && problem.rows() <= MAX_LINE).then(|| {
-        let resident = 2 * device.sm_count() as usize / blocks_per_line;
-        let worthwhile = problem.rows() * problem.width().min(SUMMED_ELEMENTS) / SUMMED_ELEMENTS;
-        resident.min(worthwhile).max(1)
-    })
+    (is_plain && problem.width() > 0 && blocks_per_line <= most && problem.rows() <= MAX_LINE).then(
+        || {
+            let resident = 2 * device.sm_count() as usize / blocks_per_line;
+            let worthwhile =
+                problem.rows() * problem.width().min(SUMMED_ELEMENTS) / SUMMED_ELEMENTS;
+            resident.min(worthwhile).max(1)
+        },
+    )
 }
 
 /// Whether one kernel that passes over each line several times reads memory only once, and in whole

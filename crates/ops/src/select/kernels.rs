@@ -81,13 +81,17 @@ pub(super) fn count(parameters: &Parameters, constants: Constants) {
 #[device]
 pub(super) fn select(parameters: &Parameters, constants: Constants) {
     let [start, end] = constants.own_run(parameters);
-    let items = constants.config.items;
     let bits: In<u32> = parameters.view("bits").with_dense_strides().typed();
     let totals: In<u32> = parameters.view("totals").with_dense_strides().typed();
     let starts: In<u32, 2> = parameters.view("starts").typed();
     let count: Out<u32> = parameters.view("count").typed();
     let [x, values, places] =
         ["x", "values", "places"].map(|name| constants.view(parameters, name));
+    // An element's place takes as many registers again.
+    let items = constants
+        .config
+        .items
+        .div_ceil(1 + u32::from(values.is_some() && places.is_some()));
     let list = shared::<u16, 2>([block_size() / WARP, STEP]);
     let list: InOut<u16> = list.transform(|layout| layout.freeze(0, warp_index()));
     let word_at = |first: Val<u32>| bits.load_padded(first / u32::BITS + lane_index(), 1)[0];

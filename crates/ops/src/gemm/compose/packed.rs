@@ -89,6 +89,10 @@ unsafe fn multiply<F: Factors>(
         MmaBlock::new(grid)
     };
     let ring = block.ring(config.stages);
+    if grid.warps() == 8 && by_tma && tokens <= 64 {
+        // The addresses of a deep stage's copies are hoisted too.
+        block.pipeline().set_producer_registers(56);
+    }
     let scheduler = tiles.schedule(config, columns);
     let x = ring.tile::<F::X>([tokens, depth], Order::RowMajor);
     let strip = StripShape {
@@ -103,12 +107,11 @@ unsafe fn multiply<F: Factors>(
 
     // With one unit in a stage, or a wait for each group, the warpgroups might all decode at once and
     // leave the tensor cores idle.
-    let ping_pong =
-        if depth == panels.unit() || size_of::<F::X>() == 1 && std::env::var("LAB5").is_err() {
-            block.ping_pong()
-        } else {
-            PingPong::NONE
-        };
+    let ping_pong = if depth == panels.unit() || size_of::<F::X>() == 1 {
+        block.ping_pong()
+    } else {
+        PingPong::NONE
+    };
 
     let [holders, slices] = grid.counts();
     let [holder, slice] = grid.index();

@@ -4,6 +4,7 @@
 
 use std::ops::RangeInclusive;
 
+use warploom_runtime::lang::ir::Type;
 use warploom_runtime::lang::{Consumers, Feature};
 use warploom_runtime::{Result, ensure};
 
@@ -23,7 +24,7 @@ const HALF_BUSY_WARPS: f64 = 3.0;
 /// The cycles that adding up the warps' sums takes, for each register and each slice of K.
 const ADD_CYCLES: f64 = 5.0;
 /// The cycles for which a block that TMA feeds cannot overlap the kernel before, or the next tile.
-const TMA_START: f64 = 1900.0;
+const TMA_START: f64 = 1500.0;
 /// The shared memory that a block of warpgroups keeps for barriers and its epilogue.
 const HOPPER_RESERVE: u32 = 18 << 10;
 const MAX_STAGES: u32 = 6;
@@ -46,16 +47,19 @@ const WARP_TILES: [([u32; 3], [u32; 2]); 12] = [
     ([64, 128, 128], [4, 1]),
     ([128, 128, 64], [8, 1]),
 ];
-/// The same for two warpgroups.
-const HOPPER_TILES: [[u32; 3]; 8] = [
-    [16, 128, 256],
-    [32, 128, 256],
-    [64, 128, 256],
-    [128, 128, 128],
-    [192, 128, 64],
-    [256, 128, 64],
-    [64, 256, 128],
-    [128, 256, 64],
+/// The same for warpgroups, and their count.
+const HOPPER_TILES: [([u32; 3], u32); 11] = [
+    ([16, 128, 256], 2),
+    ([32, 128, 256], 2),
+    ([64, 128, 256], 2),
+    ([128, 128, 128], 2),
+    ([192, 128, 64], 2),
+    ([256, 128, 64], 2),
+    ([64, 256, 128], 2),
+    ([128, 256, 64], 2),
+    ([64, 192, 128], 3),
+    ([128, 192, 128], 3),
+    ([192, 192, 64], 3),
 ];
 
 impl Model {
@@ -81,7 +85,12 @@ impl Model {
             "{config}: its depth and its warps along K must be powers of two, and its depth at least {least}"
         );
         ensure!(
-            self.packed_sums(&config) <= if config.uses_wgmma() { 192 } else { 128 },
+            self.packed_sums(&config)
+                <= if config.uses_wgmma() && self.arithmetic.factor.bytes() == 1 {
+                    192
+                } else {
+                    128
+                },
             NAME,
             "{config}: its sums do not fit in registers"
         );
@@ -120,9 +129,14 @@ impl Model {
     fn packed_shared_bytes(&self, panels: &Panels, config: &Config) -> u32 {
         let ([tokens, rows, _], [_, slices]) = (config.tile, config.mma_grid().counts());
         let sums = 4 * (slices - 1) * rows * (tokens + SUM_PADDING);
-        // Each of the shared tiles starts on a multiple of 1,024 bytes.
-        let alignment = 1024 * (1 + 2 * self.gates);
-        config.stages * self.packed_stage_bytes(panels, config) + sums + alignment
+        // The tiles start on multiples of 1,024 bytes, and TMA's barriers come before them.
+        let barriers = if config.specialized().is_some() {
+            1024
+        } else {
+            0
+        };
+        let strips = config.stages * self.packed_stage_bytes(panels, config);
+        barriers + strips.next_multiple_of(1024) + 1024 * (self.gates - 1) + sums
     }
 
     /// The blocks that fit on an SM.
@@ -164,14 +178,17 @@ impl Model {
                     .map(|&stages| self.fitted(panels, tile, kernel, stages..=stages, room)),
             );
         }
-        for tile in HOPPER_TILES.into_iter().filter(|_| has_warpgroups) {
+        for (tile, warpgroups) in HOPPER_TILES.into_iter().filter(|_| has_warpgroups) {
             let room = self.target.shared_bytes() - HOPPER_RESERVE;
-            let kernel = Kernel::Packed(MmaGrid::Warpgroups(2));
-            let tile = [
-                tile[0],
-                tile[1],
-                tile[2].max(128 / self.arithmetic.factor.bytes()),
-            ];
+            let kernel = Kernel::Packed(MmaGrid::Warpgroups(warpgroups));
+            // With 8 bits a stage has two groups of 128, so that one's MMAs hide the other's decoding.
+            // Integers leave too few registers for that.
+            let least = match self.arithmetic.factor {
+                Type::E4M3 => 256,
+                Type::I8 => 128,
+                _ => 0,
+            };
+            let tile = [tile[0], tile[1], tile[2].max(least)];
             all.push(self.fitted(panels, tile, kernel, 3..=MAX_STAGES, room));
         }
         for blocks in (1..=4).filter(|_| self.target.has(Feature::AsyncCopy)) {
@@ -179,8 +196,13 @@ impl Model {
         }
         // More sums would leave a warp too few registers to decode and to copy.
         let is_spill_free = |config: &Config| {
-            config.uses_wgmma()
-                || self.packed_sums(config) <= if config.warps() > 8 { 32 } else { 64 }
+            let most = match (config.uses_wgmma(), config.warps()) {
+                (true, ..=8) => 192,
+                (true, _) => 96,
+                (false, ..=8) => 64,
+                (false, _) => 32,
+            };
+            self.packed_sums(config) <= most
         };
         let mut configs = Vec::new();
         for config in all.into_iter().flatten().filter(is_spill_free) {
@@ -203,7 +225,9 @@ impl Model {
             .min(self.target.shared_bytes_per_sm() / blocks - 1024);
         let holders = (1..=4).filter(|&it| per_gate.is_multiple_of(it));
         let holders = holders.filter(|it| per_gate / it * self.gates <= MAX_PANELS_OF_WARP);
+        // Only a block that has an SM to itself has the room for eight slices.
         let grids = holders.flat_map(|holders| [[holders, 4], [holders, 8]]);
+        let grids = grids.filter(|&[_, slices]| slices == 4 || blocks == 1);
         let mut configs = Vec::new();
         for warps @ [holders, slices] in grids.filter(|[a, b]| (8..=16).contains(&(blocks * a * b)))
         {
@@ -321,8 +345,14 @@ impl Model {
 
         // For each place along K.
         let weight_bytes = f64::from(panels.bytes()) / f64::from(PANEL_ROWS) / k;
-        let compute = self.packed_compute(rates, panels, config, together);
         let by_tma = config.specialized().is_some();
+        // TMA is slow to fill rows with zeros, and hides half of that.
+        let zeros = if by_tma {
+            (tokens - m).max(0.0) / LINE * rates.tma_outside
+        } else {
+            0.0
+        };
+        let compute = self.packed_compute(rates, panels, config, together) + zeros;
         let load_rate = if by_tma {
             LINE / rates.tma_line
         } else {

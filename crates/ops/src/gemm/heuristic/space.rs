@@ -239,11 +239,14 @@ impl Model {
         // Beside a producer that keeps its registers, three warps share a quarter of them all.
         let is_crowded = config.specialized().is_some() && config.warps() > 4;
         let is_short = is_crowded || self.target.register_overhead() > 0;
-        let only_stores = self.aligned && !reads && !self.has_other_outputs();
+        let is_simple =
+            arithmetic.factor.bits() == 16 && self.aligned && !reads && !self.has_other_outputs();
+        let is_simplest = arithmetic.orders == K_MAJOR && self.epilogue.operations <= 4.0;
         match self.target.has(Feature::Wgmma) {
             false if arithmetic.block.is_some() && is_crowded => 16,
             false if arithmetic.block.is_some() || arithmetic.is_fp8() && is_short => 32,
-            false if converts || self.uses_fma() || is_crowded && !only_stores => 64,
+            false if converts || self.uses_fma() || is_crowded && !is_simple => 64,
+            false if is_crowded && !is_simplest => 96,
             // FP8 promotion takes as many again.
             _ if arithmetic.is_fp8() && config.warps() > 8 && config.teams() == 1 => 64,
             _ if (!self.aligned || config.is_swap_ab()) && reads && is_tight => 64,

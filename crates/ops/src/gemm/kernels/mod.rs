@@ -48,7 +48,9 @@ impl<T: Factor, I: Input<O>, O: Element, F: Format<T>> Kernels for Gemm<T, I, O,
     fn trace(&self, id: KernelId, target: Target) -> Result<ir::Kernel> {
         Ok(match id {
             KernelId::GroupTable => group_table::gemm_groups::trace(target)?.into_ir(),
-            KernelId::Reorder => reorder::gemm_reorder::trace::<T>(target)?.into_ir(),
+            KernelId::Reorder => {
+                reorder::gemm_reorder::trace::<T>(target, self.problem.k as u32)?.into_ir()
+            }
             KernelId::Quantize(to @ Activations::Fp8) => {
                 quantize::gemm_quantize::trace::<T, e4m3>(target, to)?.into_ir()
             }

@@ -1,27 +1,48 @@
 //! With act-order the weights' columns are sorted by group, so those of A must be too.
 
 use warploom_runtime::lang::{
-    Element, In, Out, block_index, block_size, kernel, overlap_launch, set_grid, thread_index,
+    Element, In, Out, Val, block_index, block_size, kernel, overlap_launch, set_block, set_grid,
+    shared, sync_block, target, thread_index, unroll,
 };
 
-/// A block gathers some columns of one row, whose bytes are then in its L1 cache.
+const VECTOR: u32 = 8;
+
+/// A block gathers one row of `k` columns. It goes through shared memory if it fits, since the L1 cache
+/// takes a cycle for each lane's scattered load.
 #[kernel]
-pub(super) fn gemm_reorder<T: Element>(a: In<T, 3>, order: In<u32>, sorted: Out<T, 3>) {
-    const VECTOR: u32 = 8;
+pub(super) fn gemm_reorder<T: Element>(
+    a: In<T, 3>,
+    order: In<u32>,
+    sorted: Out<T, 3>,
+    #[constant] k: u32,
+) {
     let order = order.with_aligned_rows(16);
     let sorted = sorted.with_aligned_rows(16);
-    let [batches, rows, columns] = sorted.shape();
-    let across = columns.div_ceil(VECTOR * block_size()).max(1);
-    set_grid([batches * rows * across]);
-    let line = block_index() / across;
-    let [batch, row] = [line / rows.max(1), line % rows.max(1)];
-    let first = (block_index() % across * block_size() + thread_index()) * VECTOR;
+    let [batches, rows, _] = sorted.shape();
+    set_block([512]);
+    set_grid([batches * rows]);
+    let [batch, row] = [block_index() / rows.max(1), block_index() % rows.max(1)];
+    let given = a.transform::<1>(|layout| layout.freeze(0, batch).freeze(0, row));
+    let held = (k * T::TYPE.bytes() <= target().shared_bytes()).then(|| shared::<T, 1>([k]));
+    let step = block_size() * VECTOR;
 
     // SAFETY: no thread has touched global memory yet.
     unsafe { overlap_launch() };
-    if first < columns {
-        let sources = order.load_padded(first, VECTOR);
-        let values = Vec::from_iter(sources.iter().map(|&column| a.load([batch, row, column])));
+    if let Some(held) = &held {
+        for first in (thread_index()..Val::from(k)).step_by(step) {
+            let columns = (0..VECTOR).map(|index| first + index * block_size());
+            let values =
+                Vec::from_iter(columns.map(|column| (column, given.load_padded(column, 1))));
+            for (column, value) in unroll(values) {
+                held.store_clipped(column, &value);
+            }
+        }
+        sync_block();
+    }
+    let source = held.map_or(given, |held| held.read_only());
+    for first in (thread_index() * VECTOR..Val::from(k)).step_by(step) {
+        let columns = order.load_padded(first, VECTOR);
+        let values = Vec::from_iter(columns.iter().map(|&column| source.load(column)));
         sorted.store_clipped([batch, row, first], &values);
     }
 }

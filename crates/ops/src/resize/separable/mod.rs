@@ -212,7 +212,7 @@ impl Operator for Separable {
     }
 
     fn candidates(&self, _: &Class, _: &Device) -> Result<Vec<Config>> {
-        let others = [[256, 16], [256, 40], [128, 12], [128, 24], [512, 48]]
+        let others = [[256, 16], [256, 40], [128, 12], [256, 24], [512, 48]]
             .map(|[threads, kibibytes]| Config { threads, kibibytes });
         Ok([DEFAULT].into_iter().chain(others).collect())
     }

@@ -5,6 +5,9 @@ use warploom_runtime::lang::{AnyView, Block, Val, Var, WARP, device, unroll};
 
 use super::ITEMS;
 
+/// The vectors that a thread loads at a time. With more it would spill.
+const VECTORS: u32 = 3;
+
 /// The greatest of a number and those of some others that are not NaN.
 pub(super) fn greatest(first: Val<f32>, others: &[Val<f32>]) -> Val<f32> {
     others
@@ -78,7 +81,7 @@ impl<'a> Row<'a> {
         };
         let end = (own + self.share * step).min(self.len);
         let span = step * self.vector;
-        let loads = (ITEMS / self.vector).clamp(ITEMS / 4, ITEMS / 2);
+        let loads = if self.vector == 1 { ITEMS / 2 } else { VECTORS };
         for first in (own..end).step_by(span * loads) {
             let starts = (0..loads).map(|load| first + load * span);
             let vectors = starts.map(|start| {
