@@ -186,20 +186,20 @@ impl GemmOperator {
         Ok(table)
     }
 
-    /// A and B, with a copy of A whose columns are in the order of the weights'.
-    fn reorder<'a, 'w: 'a>(
+    /// A copy of A whose columns are in the order of the weights'.
+    fn reorder<'w>(
         &self,
         launcher: &mut Launcher<'_, 'w>,
-        args: &'a Args,
-    ) -> Result<[Strided<'a, 3>; 2]> {
-        let [a, b] = args.factors.matrices;
+        args: &Args,
+        a: Strided<3>,
+    ) -> Result<Strided<'w, 3>> {
         let sorted = Strided::in_workspace(launcher, a.ty, a.distinct().shape)?;
         self.launch_kernel(launcher, KernelId::Reorder, &mut |binder| {
             a.distinct().bind(binder);
             args.scales.bind_to(binder);
             sorted.bind(binder);
         })?;
-        Ok([sorted.for_batches("the copy", args.factors.batches)?, b])
+        sorted.for_batches("the copy", args.factors.batches)
     }
 
     /// A's quantised copy, and for 8 bits the scales of its rows.
@@ -272,22 +272,30 @@ impl GemmOperator {
         };
         let factors = &args.factors;
         let is_in_place = factors.packed == [None; 2] || Some(config.reads()) <= factors.in_place;
-        let mut matrices = if self.layout.reorders {
-            self.reorder(launcher, args)?
-        } else if is_in_place {
-            factors.matrices
-        } else {
-            self.pack(launcher, factors)?
+        let Layout {
+            reorders,
+            activations,
+            ..
+        } = self.layout;
+        let to_mx = activations.filter(|it| it.factor().is_none());
+        // Reordering takes A at any strides.
+        let mut matrices = match is_in_place || reorders && to_mx.is_none() {
+            true => factors.matrices,
+            false => self.pack(launcher, factors)?,
         };
-        let mut narrow = None;
-        if let Some(activations) = self.layout.activations {
-            match self.quantize(launcher, activations, matrices[0])? {
-                (codes, Some(scales)) => narrow = Some((codes, scales)),
-                (rounded, None) => matrices[0] = rounded,
-            }
+        // MX's blocks are of the columns as they are given.
+        if let Some(to_mx) = to_mx {
+            (matrices[0], _) = self.quantize(launcher, to_mx, matrices[0])?;
         }
+        if reorders {
+            matrices[0] = self.reorder(launcher, args, matrices[0])?;
+        }
+        let to_narrow = activations.filter(|_| to_mx.is_none());
+        let narrow = to_narrow
+            .map(|to| self.quantize(launcher, to, matrices[0]))
+            .transpose()?;
         let bind_narrow = |binder: &mut _| {
-            if let Some((codes, scales)) = &narrow {
+            if let Some((codes, Some(scales))) = &narrow {
                 codes.bind(binder);
                 scales.bind(binder);
             }

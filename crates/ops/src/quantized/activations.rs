@@ -1,11 +1,13 @@
 //! Activations that a layer quantises before it multiplies them.
 
+use std::cell::Cell;
 use std::fmt;
 
 use warploom_runtime::lang::ir::Type;
+use warploom_runtime::lang::{Target, set_grid, thread_index, trace};
 use warploom_runtime::{Result, ensure};
 
-use super::{Codes, NAME, Packed};
+use super::{Bytes, Codes, NAME, Packed};
 
 /// What a layer [quantises its input](Packed::with_activations) to, in a kernel before the product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,8 +79,25 @@ impl Activations {
             "{self} activations need groups of 32 weights or more, and {name} has {}",
             encoding.group
         );
+        ensure!(
+            !has_offsets(format)?,
+            NAME,
+            "{self} activations take no weights with offsets, as {name} has"
+        );
         Ok(())
     }
+}
+
+/// Only tracing a scheme's groups tells.
+fn has_offsets(format: &Packed) -> Result<bool> {
+    let has_offsets = Cell::new(false);
+    trace(NAME, Target::SM_80, &[], |()| {
+        set_grid([1]);
+        let bytes = Bytes::of_values(vec![thread_index().cast(); 64]);
+        let group = format.scheme().group(&bytes, &bytes, thread_index());
+        has_offsets.set(group.offset.constant() != Some(0.0));
+    })?;
+    Ok(has_offsets.get())
 }
 
 impl fmt::Display for Activations {

@@ -1,8 +1,8 @@
 //! From a thread's words to codes of 8 bits, less their zero points, for 8-bit tensor cores. They are
 //! exact, and their scales multiply the sums.
 
+use warploom_runtime::lang::Val;
 use warploom_runtime::lang::ir::Type;
-use warploom_runtime::lang::{Val, fail};
 
 use super::decode::{BYTES, GroupWords};
 use super::{Codes, Group, Panels};
@@ -10,11 +10,8 @@ use super::{Codes, Group, Panels};
 const SIGNS: u32 = 0x80 * BYTES;
 
 impl Group {
-    /// Its scale, and its zero point in each byte.
+    /// Its scale, and its zero point in each byte. It has no offset.
     pub(super) fn for_narrow(self) -> GroupWords {
-        if self.offset.constant() != Some(0.0) {
-            fail("8-bit activations take no weights with an offset, as Q4_1 and Q4_K have");
-        }
         [
             self.scale.bitcast(),
             self.zero.cast::<u32>() * BYTES,

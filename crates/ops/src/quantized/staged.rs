@@ -32,7 +32,7 @@ struct Runs {
 }
 
 impl Runs {
-    /// For a stage's `bytes` of `all` that a panel has. Unless the panels come in eights, each run is
+    /// For a stage's `bytes` of `all` that a panel has. If the panels are too few, each run is
     /// folded into several lines.
     fn shape(strip: StripShape, [bytes, all]: [u32; 2]) -> [u32; 3] {
         let panels = strip.rows / PANEL_ROWS;
@@ -47,7 +47,7 @@ impl Runs {
         // TMA sees all of a panel as lines, of which a stage has whole ones.
         let line = (1 << (bytes | all).trailing_zeros())
             .min((bytes / LINES).clamp(MIN_LINE, 128).next_power_of_two());
-        match panels.is_multiple_of(LINES) || line < MIN_LINE {
+        match panels >= LINES || line < MIN_LINE {
             true => [
                 panels.next_multiple_of(LINES),
                 1,
@@ -75,12 +75,14 @@ impl Runs {
                 let folded = from.transform::<3>(|layout| {
                     layout.unmerge(1, [from.shape()[1] / line, line.into()])
                 });
-                return stage.repeat(panels, |stage, index| {
+                // In a loop on the device, each would take the producer a hundred cycles.
+                for index in 0..panels {
                     let panel = (panel + index).min(from.shape()[0] - 1);
                     let run = folded.transform::<2>(|layout| layout.freeze(0, panel));
                     let place = self.staged.part((index * lines, 0), [lines, line]);
                     stage.copy(&run.window((start / line, 0), [lines, line]), &place);
-                });
+                }
+                return;
             }
             _ => {
                 // The bounds change nothing, but show the compiler that the slices lie inside.

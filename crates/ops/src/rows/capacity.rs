@@ -58,7 +58,10 @@ pub(super) fn partial_sums(problem: &Problem, inputs: usize, device: &Device) ->
                 .div_ceil(held_by_block(problem, Mode::Passes(Pressure::High), inputs))
         }
     };
-    let is_plain = problem.shape.len() == problem.row_axes + 1 && !problem.lies_across_rows();
+    // Two sums of each element that a block holds, and its exchanges.
+    let has_room = device.target().shared_bytes() as usize > BLOCK * HELD_BYTES + 4096;
+    let is_plain =
+        has_room && problem.shape.len() == problem.row_axes + 1 && !problem.lies_across_rows();
     // Larger clusters leave multiprocessors unused, so that some would wait for a second wave.
     let most = device.target().max_cluster().min(2) as usize;
     (is_plain && problem.width() > 0 && blocks_per_line <= most && problem.rows() <= MAX_LINE).then(

@@ -253,7 +253,19 @@ fn activations_are_quantised_as_named(device: &Device) -> Outcome {
         17,
         Lie::Padded,
     )?;
-    check::<f16>(device, Activations::MxFp8, Kind::Mx(Mx::Fp4), 2, Lie::Dense)?;
+    check::<f16>(device, Activations::MxFp8, reordered, 2, Lie::Shifted)?;
+    let refusals = [
+        (Packed::new(gguf::Q4_K, 16, 256)?, "offsets"),
+        (Packed::new(gguf::Q2_K, 16, 256)?, "groups of 32"),
+        (Packed::new(gguf::Q8_0, 16, 256)?, "does not hold"),
+    ];
+    for (format, cause) in refusals {
+        let error = format
+            .with_activations(Activations::Fp8)
+            .err()
+            .ok_or(cause)?;
+        assert!(error.to_string().contains(cause), "{error}");
+    }
     check::<f16>(
         device,
         Activations::MxFp4,

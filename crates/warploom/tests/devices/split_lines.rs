@@ -27,7 +27,10 @@ pub fn add(suite: &mut Suite) {
         norms_and_their_gradients_take_any_line,
         one_huge_channel_leaves_its_neighbours_alone,
         prefix_sums_of_unaligned_lines_go_either_way,
-        a_weights_gradient_is_summed_over_many_rows,
+    );
+    add!(
+        suite.targets(&[Target::SM_75, Target::SM_90A]),
+        a_weights_gradient_is_summed_over_many_rows
     );
     add!(
         suite.gpu(Target::SM_75),

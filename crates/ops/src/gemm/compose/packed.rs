@@ -81,7 +81,10 @@ unsafe fn multiply<F: Factors>(
         .with_extent(1, panel_count)
         .with_extent(2, panel_bytes);
 
-    hoist_invariants();
+    // The addresses of two panels would not fit beside so many sums.
+    if tokens < 128 || rows < 256 {
+        hoist_invariants();
+    }
     let by_tma = config.specialized().is_some();
     let block = if by_tma {
         MmaBlock::specialized(grid, 1)
@@ -89,9 +92,9 @@ unsafe fn multiply<F: Factors>(
         MmaBlock::new(grid)
     };
     let ring = block.ring(config.stages);
-    if grid.warps() == 8 && by_tma && tokens <= 64 {
-        // The addresses of a deep stage's copies are hoisted too.
-        block.pipeline().set_producer_registers(56);
+    if by_tma && (tokens <= 64 || grid.warps() > 8 && tokens <= 128) {
+        // Such a stage has many copies, and the consumers have registers to spare.
+        block.pipeline().set_producer_registers(64);
     }
     let scheduler = tiles.schedule(config, columns);
     let x = ring.tile::<F::X>([tokens, depth], Order::RowMajor);

@@ -347,7 +347,8 @@ impl Heuristic {
             let helpers = [
                 may_split,
                 is_grouped,
-                packs || self.layout.reorders,
+                packs,
+                self.layout.reorders,
                 self.layout.activations.is_some(),
                 self.model.has_other_outputs(),
             ];
