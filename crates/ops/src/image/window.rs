@@ -160,13 +160,16 @@ pub(crate) fn for_each_cover_group(
     }
 }
 
+/// A place of the window, and its tap on a coordinate.
+type PlaceAndTap = (Val<u32>, Val<u32>);
+
 /// [`for_each_cover`] with all the places at once if they are few, so that their loads are on their way
 /// together. Those that have no tap on the coordinate are outside.
 fn for_each_cover_row(
     slide: Slide,
     places: Val<u32>,
     coordinate: Val<u32>,
-    body: &dyn Fn(&[(Val<u32>, Val<u32>)]),
+    body: &dyn Fn(&[PlaceAndTap]),
 ) {
     let reach = (slide.size - 1) * slide.dilation;
     if reach / slide.stride >= MAX_UNROLLED_ROW {

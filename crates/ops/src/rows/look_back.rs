@@ -126,7 +126,7 @@ impl RowGroup<'_> {
                 let statuses = places(node, row, ty).map(|at| self.statuses().atomic_load(at));
                 let statuses = Vec::from_iter(statuses);
                 are_known.extend(statuses.iter().map(|status| status.ge(IS_KNOWN)));
-                let join = |high: Val<u64>, &status: &Val<u64>| high << 32 | status % IS_KNOWN;
+                let join = |high: Val<u64>, &status: &Val<u64>| (high << 32) | (status % IS_KNOWN);
                 read.push(Word::new(statuses.iter().rfold(0.into(), join), ty));
             }
             totals.set(read);

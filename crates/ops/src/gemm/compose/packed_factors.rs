@@ -137,7 +137,7 @@ impl<Q: Factor> Factors for Narrow<Q> {
                 mma_wait(0);
             }
             let scales = scales.broadcast(acc.distribution());
-            acc.set(&partial.get().cast::<f32>().mul_add(&scales, &acc.get()));
+            acc.set(&partial.get().cast::<f32>().mul_add(&scales, acc.get()));
         };
         // A group is added only when the next one's first codes are decoded, which its MMAs hide.
         let mut unadded = None;

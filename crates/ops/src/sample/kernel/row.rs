@@ -64,7 +64,7 @@ impl<'a> Row<'a> {
 
     /// Visits each of this thread's tokens, with its logit.
     pub(super) fn each(self, visit: &dyn Fn(Val<u32>, Val<f32>)) {
-        self.each_vector(&|start, logits| {
+        self.each_vector(|start, logits| {
             (0u32..)
                 .zip(logits)
                 .for_each(|(offset, &logit)| visit(start + offset, logit));
@@ -73,7 +73,7 @@ impl<'a> Row<'a> {
 
     /// The same a load at a time, with its first token.
     #[device]
-    pub(super) fn each_vector(self, visit: &dyn Fn(Val<u32>, &[Val<f32>])) {
+    pub(super) fn each_vector(self, visit: impl Fn(Val<u32>, &[Val<f32>])) {
         let lane = self.block.warp().lane();
         let (own, step) = match self.is_blocked {
             true => (self.first + lane * self.share, 1),
@@ -103,7 +103,7 @@ impl<'a> Row<'a> {
     #[device]
     pub(super) fn own_greatest(self) -> Val<f32> {
         let own = Var::new(f32::NEG_INFINITY);
-        self.each_vector(&|_, logits| own = greatest(own.get(), logits));
+        self.each_vector(|_, logits| own = greatest(own.get(), logits));
         own.get()
     }
 

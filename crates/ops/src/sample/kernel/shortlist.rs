@@ -66,7 +66,7 @@ impl Shortlist {
 
         let gathered = Var::new(0);
         if nearest <= cutoff {
-            softmax.row.each_vector(&|first, logits| {
+            softmax.row.each_vector(|first, logits| {
                 if softmax.distance(greatest(f32::NEG_INFINITY.into(), logits)) <= cutoff {
                     for (offset, &logit) in unroll((0u32..).zip(logits)) {
                         let distance = softmax.distance(logit);

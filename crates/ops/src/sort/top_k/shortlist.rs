@@ -185,7 +185,7 @@ fn bound_of_pieces<W: Element, K: Integer>(
 
 /// Visits each of this thread's candidates, with a way to find its place.
 #[device]
-fn each_candidate<W: Element>(row: &Row, visit: &dyn Fn(Val<W>, Val<bool>, &dyn Fn() -> Val<u32>)) {
+fn each_candidate<W: Element>(row: &Row, visit: impl Fn(Val<W>, Val<bool>, &dyn Fn() -> Val<u32>)) {
     let length = || row.read::<u32>(RUN_LENGTH, 0);
     let place = |item: Item| match row.has(RUNS) {
         true => item.read::<u32>(RUNS) * length() + (item.place() & (length() - 1)),
@@ -215,7 +215,7 @@ fn gather<W: Element, K: Integer>(
     let k = super::k(row);
     loop {
         let last = bound.load(0.into(), 1)[0];
-        each_candidate::<W>(row, &|value, is_present, place| {
+        each_candidate::<W>(row, |value, is_present, place| {
             let is_worse = match order {
                 SortOrder::Ascending => value > coarse,
                 SortOrder::Descending => value < coarse,
