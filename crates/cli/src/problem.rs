@@ -175,6 +175,11 @@ impl Tensors {
         self.input_bytes().saturating_add(self.output_bytes())
     }
 
+    /// The same where so many bytes of the inputs take several `reads`.
+    pub fn bytes_rereading(&self, reread: usize, reads: usize) -> usize {
+        self.bytes().saturating_add((reads - 1) * reread)
+    }
+
     pub fn has_no_output(&self) -> bool {
         self.output_bytes() == 0
     }

@@ -67,8 +67,8 @@ impl Problem for CrossEntropy {
 
     fn bytes(&self, tensors: &Tensors) -> usize {
         let reads = Lines::new(&self.shape, &[self.axis]).reads(self.ty.bytes() as usize);
-        let again = (reads - 1) * usize::from(self.has_gradient) * tensors.inputs[0].0.bytes();
-        tensors.bytes().saturating_add(again)
+        let reread = usize::from(self.has_gradient) * tensors.inputs[0].0.bytes();
+        tensors.bytes_rereading(reread, reads)
     }
 
     fn plan(&self, device: &Device) -> Result<Plan> {

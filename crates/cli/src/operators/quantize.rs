@@ -130,8 +130,7 @@ impl Problem for Quantize {
     fn bytes(&self, tensors: &Tensors) -> usize {
         let block_bytes =
             shape::count(&self.block(0).1).saturating_mul(self.types[0].bytes() as usize);
-        let again = (shape::reads_of(block_bytes) - 1) * tensors.input_bytes();
-        tensors.bytes().saturating_add(again)
+        tensors.bytes_rereading(tensors.input_bytes(), shape::reads_of(block_bytes))
     }
 
     fn plan(&self, device: &Device) -> Result<Plan> {

@@ -107,9 +107,7 @@ impl Problem for Softmax {
     fn bytes(&self, tensors: &Tensors) -> usize {
         let element_bytes = tensors.inputs.len() * self.ty.bytes() as usize;
         let reads = Lines::new(&self.shape, &[self.axis]).reads(element_bytes);
-        tensors
-            .bytes()
-            .saturating_add((reads - 1) * tensors.input_bytes())
+        tensors.bytes_rereading(tensors.input_bytes(), reads)
     }
 
     fn plan(&self, device: &Device) -> Result<Plan> {

@@ -267,7 +267,7 @@ impl<'a> Problem<'a> {
     /// The elements in each of so many parts of a line. Parts must not depend on alignment, for an
     /// operator that scans them, so all are cut at the widest vector at least. Long ones are cut where
     /// a span is likely to end.
-    pub(crate) fn part_length(&self, parts: usize) -> usize {
+    pub(super) fn part_length(&self, parts: usize) -> usize {
         let length = self.width().div_ceil(parts);
         match parts {
             1 => length,

@@ -75,7 +75,7 @@ impl<'a> Monoid<'a> {
         }
     }
 
-    pub(crate) fn combine(&self, a: &[Word], b: &[Word]) -> Words {
+    pub(super) fn combine(&self, a: &[Word], b: &[Word]) -> Words {
         (self.operation)(a, b)
     }
 

@@ -178,7 +178,6 @@ impl Problem for Norm {
             true => 1,
             false => self.lines().reads(inputs * self.ty.bytes() as usize),
         };
-        let again = (reads - 1) * inputs * Spec::new(self.ty, &self.shape).bytes();
-        tensors.bytes().saturating_add(again)
+        tensors.bytes_rereading(inputs * Spec::new(self.ty, &self.shape).bytes(), reads)
     }
 }

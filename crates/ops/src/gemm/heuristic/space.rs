@@ -170,11 +170,6 @@ impl Model {
                 NAME,
                 "{config}: for these scales its depth must be {block}"
             );
-            ensure!(
-                fits,
-                NAME,
-                "{config}: for these scales its depth must be {block}, and a multiple of an accumulator's columns"
-            );
         }
         let needs = config.stages * self.stage_bytes(config.tile);
         let has = target.shared_bytes();
