@@ -2,8 +2,9 @@
 //! size.
 
 use warploom::ops::attention::{
-    Align, Attention, BackwardConfig, Batch, CacheMut, Gradients, Mask, Output, Saved,
+    Align, Attention, BackwardConfig, Batch, CacheMut, Gradients, Mask, Output, Rotary, Saved,
 };
+use warploom::ops::elementwise::RopeStyle;
 use warploom::ops::{DryRun, warm};
 use warploom::prelude::{Device, Target, Tensor, bf16, e4m3, f16};
 
@@ -126,7 +127,14 @@ fn all_forms(device: &Device) -> Result<Named> {
                 let cache = CacheMut::new(&mut k_cache, &mut v_cache, lengths)
                     .pages(&pages)
                     .scales(&scales, &scales);
-                causal.append(device)?.run(stream, one, one, cache)?;
+                let append = causal.append(device)?;
+                append.run(stream, one, one, cache)?;
+                let (angles, weight) = (stream.alloc([8, 64])?, stream.alloc([size])?);
+                let rotary = Rotary::new(RopeStyle::Halves, &angles, &angles)
+                    .rms_norm(&weight, &weight, 1e-6)
+                    .queries(one, out.view_mut().slice(1, ..1)?);
+                let cache = CacheMut::new(&mut dk, &mut dv, lengths);
+                append.run_rotary(stream, one, one, cache, rotary)?;
                 let batch = Batch::new(one, &k_cache, &v_cache)
                     .pages(&pages)
                     .key_lengths(lengths)

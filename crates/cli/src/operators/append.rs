@@ -5,10 +5,12 @@ use clap::Args;
 use warploom::Device;
 use warploom::lang::e4m3;
 use warploom::lang::ir::Type;
-use warploom::ops::attention::{Attention, CacheMut};
+use warploom::ops::attention::{Attention, CacheMut, Rotary, reference};
+use warploom::ops::check::Expected;
+use warploom::ops::elementwise::RopeStyle;
 
 use crate::array::Spec;
-use crate::bench::{Samples, Values, exactly};
+use crate::bench::{Samples, Values, exactly, near};
 use crate::dtype::HALVES;
 use crate::entry::{Entry, Setting};
 use crate::plan::Plan;
@@ -16,6 +18,7 @@ use crate::problem::{Fill, NORMAL, Problem, Tensors};
 use crate::shape::unravel;
 
 const SAMPLES: usize = 4096;
+const EPSILON: f32 = 1e-6;
 
 pub fn entry() -> Entry {
     Entry::new(
@@ -36,6 +39,11 @@ pub fn entry() -> Entry {
             1
         };
         draw.set("kv-len", (2 * new).next_multiple_of(page));
+        if draw.one_in(3) {
+            draw.among("rope-heads", &[heads, 4 * heads]);
+        } else {
+            draw.omit("norm");
+        }
     })
 }
 
@@ -62,6 +70,12 @@ struct Sizes {
     /// The cache is of e4m3
     #[arg(long)]
     fp8_cache: bool,
+    /// Also give RoPE to the keys, and to queries of so many heads
+    #[arg(long, value_name = "HEADS")]
+    rope_heads: Option<usize>,
+    /// Give each of those heads an RMS norm first
+    #[arg(long, requires = "rope_heads")]
+    norm: bool,
 }
 
 struct Append {
@@ -69,6 +83,9 @@ struct Append {
     /// As if it were not paged.
     cache: Spec,
     page: Option<usize>,
+    /// Those that turn. The cosines, the sines, they and any two weights are the last inputs.
+    queries: Option<Spec>,
+    has_norm: bool,
 }
 
 fn from_sizes(sizes: Sizes, setting: Setting) -> Result<Append> {
@@ -90,14 +107,49 @@ fn from_sizes(sizes: Sizes, setting: Setting) -> Result<Append> {
         new: spec(ty, new),
         cache: spec(if sizes.fp8_cache { Type::E4M3 } else { ty }, all),
         page: sizes.page,
+        queries: (sizes.rope_heads)
+            .map(|heads| Spec::new(ty, &[batch, new, heads, sizes.head_dim])),
+        has_norm: sizes.norm,
     })
+}
+
+impl Append {
+    /// What an element of the new keys, or of the queries, should become.
+    fn turned(&self, inputs: &[Values], is_query: bool, index: usize) -> Expected {
+        let Some(queries) = &self.queries else {
+            return exactly(inputs[0].at(index));
+        };
+        let [cos, sin, q, weights @ ..] = &inputs[3 + usize::from(self.page.is_some())..] else {
+            unreachable!("a rotary embedding has its tables and its queries");
+        };
+        let (values, spec) = if is_query {
+            (q, queries)
+        } else {
+            (&inputs[0], &self.new)
+        };
+        let at = unravel(&spec.shape, index);
+        let size = spec.shape[3];
+        let position = self.cache.shape[1] - spec.shape[1] + at[1];
+        let row =
+            |values: &Values, row: usize, len: usize| values.range(row * len..(row + 1) * len);
+        let [cos, sin] = [cos, sin].map(|table| row(table, position, size / 2));
+        let weight = (weights.get(usize::from(!is_query))).map(|weight| row(weight, 0, size));
+        let norm = weight.as_deref().map(|weight| (weight, EPSILON.into()));
+        let head = row(values, index / size, size);
+        near(
+            reference::rotated(&head, RopeStyle::Halves, [&cos, &sin], norm)[at[3]],
+            16.0,
+        )
+    }
 }
 
 impl Problem for Append {
     fn tensors(&self) -> Result<Tensors> {
-        let Self { new, cache, page } = self;
-        let [batch, tokens] = [0, 1].map(|axis| self.cache.shape[axis]);
-        Ok(Tensors::default()
+        let Self {
+            new, cache, page, ..
+        } = self;
+        let [batch, tokens, _, size] = cache.shape[..].try_into()?;
+        let tensors = Tensors::default()
             .input(new.ty, &new.shape, NORMAL)
             .input(new.ty, &new.shape, NORMAL)
             .input(Type::U32, &[batch], Fill::Listed(vec![tokens as f64]))
@@ -109,7 +161,17 @@ impl Problem for Append {
             )
             .output(cache.ty, &cache.shape)
             .output(cache.ty, &cache.shape)
-            .partly_written())
+            .partly_written();
+        let Some(queries) = &self.queries else {
+            return Ok(tensors);
+        };
+        Ok(tensors
+            .input(Type::F32, &[tokens, size / 2], Fill::Uniform(-1.0..1.0))
+            .input(Type::F32, &[tokens, size / 2], Fill::Uniform(-1.0..1.0))
+            .input(new.ty, &queries.shape, NORMAL)
+            .input_if(self.has_norm, new.ty, &[size], NORMAL)
+            .input_if(self.has_norm, new.ty, &[size], NORMAL)
+            .output(new.ty, &queries.shape))
     }
 
     fn plan(&self, device: &Device) -> Result<Plan> {
@@ -117,17 +179,32 @@ impl Problem for Append {
         let page = self.page.unwrap_or(tokens);
         let stored = [batch.saturating_mul(tokens / page), page, heads, size];
         let is_paged = self.page.is_some();
+        let has_norm = self.has_norm;
+        let q_heads = self.queries.as_ref().map(|queries| queries.shape[2]);
         with_type!(self.new.ty, T in halves => with_type!(self.cache.ty, C in [T, e4m3] => {
-                    let plan = Attention::<T>::new(heads, size).append(device)?;
-                    Plan::new(move |stream, mut operands| {
-        let [k, v, lengths] = operands.take();
-        let table = operands.next_if(is_paged);
-                        let [keys, values] = operands.take().map(|cache| cache.reshape(&stored).write::<C, 4>());
-                        let cache = CacheMut::new(keys?, values?, lengths.read()?);
-                        let cache = if let Some(table) = table { cache.pages(table.read()?) } else { cache };
-                        Ok(plan.run(stream, k.read()?, v.read()?, cache)?)
-                    })
-                }))
+            let layer = Attention::<T>::new(q_heads.unwrap_or(heads), size).kv_heads(heads);
+            let plan = layer.append(device)?;
+            Plan::new(move |stream, mut operands| {
+                let [k, v, lengths] = operands.take();
+                let table = operands.next_if(is_paged);
+                let turned = q_heads.map(|_| operands.take::<3>());
+                let weights = has_norm.then(|| operands.take::<2>());
+                let [keys, values] = operands.take().map(|cache| cache.reshape(&stored).write::<C, 4>());
+                let mut cache = CacheMut::new(keys?, values?, lengths.read()?);
+                if let Some(table) = table {
+                    cache = cache.pages(table.read()?);
+                }
+                let Some([cos, sin, q]) = turned else {
+                    return Ok(plan.run(stream, k.read()?, v.read()?, cache)?);
+                };
+                let mut rotary = Rotary::new(RopeStyle::Halves, cos.read()?, sin.read()?)
+                    .queries(q.read()?, operands.next().write()?);
+                if let Some([q_weight, k_weight]) = weights {
+                    rotary = rotary.rms_norm(q_weight.read()?, k_weight.read()?, EPSILON);
+                }
+                Ok(plan.run_rotary(stream, k.read()?, v.read()?, cache, rotary)?)
+            })
+        }))
     }
 
     fn expected(&self, inputs: &[Values]) -> Result<Vec<Samples>> {
@@ -141,24 +218,26 @@ impl Problem for Append {
             }) * row
                 + column
         };
-        let samples = |values: &Values| {
+        let samples = |expected: &(dyn Fn(usize) -> Expected + Sync)| {
             Samples::gather(Samples::choose(&self.new.shape, SAMPLES), &|index| {
                 let at = unravel(&self.new.shape, index);
                 let column = index % row;
-                let written = (
-                    place(at[0], all - new + at[1], column),
-                    exactly(values.at(index)),
-                );
+                let written = (place(at[0], all - new + at[1], column), expected(index));
                 // The token before the new ones keeps its poison.
                 let kept =
                     (all > new).then(|| (place(at[0], all - new - 1, column), exactly(f64::NAN)));
                 [written].into_iter().chain(kept).collect()
             })
         };
-        Ok(inputs[..2].iter().map(samples).collect())
+        let keys = samples(&|index| self.turned(inputs, false, index));
+        let values = samples(&|index| exactly(inputs[1].at(index)));
+        let queries = (self.queries.as_ref())
+            .map(|queries| Samples::of(&queries.shape, &|index| self.turned(inputs, true, index)));
+        Ok([keys, values].into_iter().chain(queries).collect())
     }
 
     fn bytes(&self, _: &Tensors) -> usize {
-        2 * (self.new.bytes() + Spec::new(self.cache.ty, &self.new.shape).bytes())
+        let queries = self.queries.as_ref().map_or(0, Spec::bytes);
+        2 * (self.new.bytes() + Spec::new(self.cache.ty, &self.new.shape).bytes() + queries)
     }
 }

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use warploom_runtime::lang::{Float, Half};
 use warploom_runtime::{Device, Result, Stream, TensorView, TensorViewMut};
 
+use super::Rotary;
 use super::batch::Tables;
 use super::operator::append::{AnyAppend, Args};
 use super::problem::AnyAttention;
@@ -69,6 +70,24 @@ impl<'a, C> CacheMut<'a, C> {
     }
 }
 
+impl<'a, C: Float> CacheMut<'a, C> {
+    fn into_args<T: Half>(
+        self,
+        k: TensorView<'a, T, 4>,
+        v: TensorView<'a, T, 4>,
+        rotary: Option<Rotary<'a, T>>,
+    ) -> Args<'a> {
+        Args {
+            k: k.into(),
+            v: v.into(),
+            k_cache: self.k.into(),
+            v_cache: self.v.into(),
+            tables: self.tables,
+            rotary: rotary.map(|rotary| rotary.any),
+        }
+    }
+}
+
 impl<T: Half> Append<T> {
     pub(super) fn new(attention: AnyAttention, device: &Device) -> Self {
         Self {
@@ -85,13 +104,20 @@ impl<T: Half> Append<T> {
         v: impl Into<TensorView<'a, T, 4>>,
         cache: CacheMut<C>,
     ) -> Result<()> {
-        let args = Args {
-            k: k.into().into(),
-            v: v.into().into(),
-            k_cache: cache.k.into(),
-            v_cache: cache.v.into(),
-            tables: cache.tables,
-        };
-        self.any.run(stream, args)
+        self.any
+            .run(stream, cache.into_args(k.into(), v.into(), None))
+    }
+
+    /// The same in one kernel with the rotary embedding of the keys, and of any queries.
+    pub fn run_rotary<'a, C: Float>(
+        &self,
+        stream: &Stream,
+        k: impl Into<TensorView<'a, T, 4>>,
+        v: impl Into<TensorView<'a, T, 4>>,
+        cache: CacheMut<C>,
+        rotary: Rotary<T>,
+    ) -> Result<()> {
+        self.any
+            .run(stream, cache.into_args(k.into(), v.into(), Some(rotary)))
     }
 }

@@ -406,11 +406,12 @@ pub(super) fn is_aligned(tensor: &Operand) -> bool {
             .checked_mul(size)
             .is_some_and(|bytes| bytes <= MAX_STRIDE && bytes % 16 == 0)
     };
+    let last = shape.len() - 1;
     !tensor.is_empty()
         && address.is_multiple_of(16)
-        && strides[3] == 1
-        && suits(shape[3])
-        && (0..3).all(|axis| shape[axis] == 1 || suits(strides[axis]))
+        && strides[last] == 1
+        && suits(shape[last])
+        && (0..last).all(|axis| shape[axis] == 1 || suits(strides[axis]))
 }
 
 /// The caller's workspace as bytes.

@@ -34,6 +34,7 @@ mod kernels;
 mod operator;
 mod problem;
 pub mod reference;
+mod rotary;
 mod score;
 
 pub use append::{Append, CacheMut};
@@ -42,4 +43,5 @@ pub use batch::Batch;
 pub use config::{BackwardConfig, Config, Tier};
 pub use forward::{Output, Plan};
 pub use problem::{Align, Attention, MAX_HEAD_SIZE, MAX_TOKENS, Mask};
+pub use rotary::Rotary;
 pub use score::{Position, Score};

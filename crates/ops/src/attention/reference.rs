@@ -4,6 +4,7 @@ use warploom_runtime::lang::Half;
 
 use super::{Align, Mask};
 use crate::check::Expected;
+use crate::elementwise::RopeStyle;
 
 /// What `f32` arithmetic may lose of each term of a sum.
 const ARITHMETIC: f64 = 1.0 / 65536.0;
@@ -191,4 +192,31 @@ impl<'a> Reference<'a> {
             }
         }
     }
+}
+
+/// A head after an RMS norm with these weights and this epsilon, if it has one, and then a turn by
+/// the angles of these cosines and sines.
+pub fn rotated(
+    head: &[f64],
+    style: RopeStyle,
+    [cos, sin]: [&[f64]; 2],
+    norm: Option<(&[f64], f64)>,
+) -> Vec<f64> {
+    let mut head = head.to_vec();
+    if let Some((weights, epsilon)) = norm {
+        let rms = (dot(&head, &head) / head.len() as f64 + epsilon).sqrt();
+        for (value, weight) in head.iter_mut().zip(weights) {
+            *value *= weight / rms;
+        }
+    }
+    for pair in 0..cos.len() {
+        let [first, second] = match style {
+            RopeStyle::Halves => [pair, pair + cos.len()],
+            RopeStyle::Interleaved => [2 * pair, 2 * pair + 1],
+        };
+        let [a, b] = [head[first], head[second]];
+        head[first] = a * cos[pair] - b * sin[pair];
+        head[second] = b * cos[pair] + a * sin[pair];
+    }
+    head
 }

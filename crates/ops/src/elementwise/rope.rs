@@ -14,7 +14,7 @@ use crate::{Real, Sink, Source};
 const NAME: &str = "rope";
 
 /// Which elements of the last axis turn together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum RopeStyle {
     /// Each in the first half with its like in the second, as in GPT-NeoX and Hugging Face's Llama.
     Halves,

@@ -6,6 +6,7 @@ mod attention_cache;
 mod attention_case;
 mod attention_edges;
 mod attention_plans;
+mod attention_rotary;
 mod block;
 mod chains;
 mod conv;
@@ -69,6 +70,7 @@ fn main() -> std::process::ExitCode {
         attention_cache::add,
         attention_edges::add,
         attention_plans::add,
+        attention_rotary::add,
         extremes::add,
     ]
     .iter()

@@ -30,12 +30,14 @@ mod dropout;
 mod epilogue;
 mod forward_hopper;
 mod forward_portable;
+mod head_lanes;
 mod kv_tiles;
 mod mask;
 mod paged_kv;
 mod params;
 mod pipeline;
 mod repair;
+mod rotary;
 mod scheduler;
 mod score_gradients;
 mod scores;
@@ -54,6 +56,7 @@ use forward_portable::{attention_forward_portable, attention_forward_split_kv};
 pub(super) use paged_kv::tma_box_rows;
 use repair::REPAIR;
 pub(super) use repair::needs_repair;
+pub(super) use rotary::RotaryFlags;
 use warploom_runtime::Result;
 use warploom_runtime::lang::{Target, bf16, f16, ir};
 
@@ -74,7 +77,7 @@ pub(super) enum Kernel {
     Dq(Config),
     DqRepair,
     Postprocess,
-    Append,
+    Append(Option<RotaryFlags>),
 }
 
 impl Kernel {
@@ -102,7 +105,9 @@ impl Kernel {
             Self::Dq(config) => trace!(attention_backward_dq, config, false),
             Self::DqRepair => trace!(attention_backward_dq, REPAIR, true),
             Self::Postprocess => trace!(attention_backward_postprocess),
-            Self::Append => attention_append::trace(target, &attention.layer, flags)?.into_ir(),
+            Self::Append(rotary) => {
+                attention_append::trace(target, &attention.layer, flags, rotary)?.into_ir()
+            }
         })
     }
 }

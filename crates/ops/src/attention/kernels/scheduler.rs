@@ -9,11 +9,11 @@
 //! and down in turn, ending with the cheapest tiles.
 
 use warploom_runtime::lang::{
-    DeviceIterator, MAX_EXTENT, Val, Var, Vars, block_coordinates, device, range, require,
-    resident_blocks, set_grid, sync_warp, when,
+    DeviceIterator, MAX_EXTENT, Val, Vars, block_coordinates, range, require, resident_blocks,
+    set_grid, sync_warp, when,
 };
 
-use super::sequences::{Sequence, Sequences, Side};
+use super::sequences::{Sequence, Sequences, Side, last_at_most};
 use crate::attention::problem::Layer;
 use crate::attention::{Config, MAX_TOKENS};
 
@@ -191,7 +191,6 @@ impl<'a> TileScheduler<'a> {
 
     /// The varlen sequence that has this tile, and which of its own tiles that is, by a binary
     /// search of the offsets.
-    #[device]
     fn find_sequence(&self, tile: Val<u32>) -> Option<[Val<u32>; 2]> {
         let Partition {
             side,
@@ -201,16 +200,9 @@ impl<'a> TileScheduler<'a> {
         } = self.partition;
         let offsets = self.sequences.offsets(side)?;
         let first_tile =
-            |sequence: Val<u32>| offsets[sequence] * rows_per_token / block_m + sequence;
-        let low = Var::new(0);
-        let high = Var::new(self.sequences.count());
-        while high - low > 1 {
-            let middle = (low + high) / 2;
-            let is_after = first_tile(middle) > tile;
-            low = is_after.select(low, middle);
-            high = is_after.select(middle, high);
-        }
-        Some([low.get(), tile - first_tile(low.get())])
+            |sequence: Val<u32>| offsets.load(sequence) * rows_per_token / block_m + sequence;
+        let sequence = last_at_most(self.sequences.count(), tile, &first_tile);
+        Some([sequence, tile - first_tile(sequence)])
     }
 
     /// The batch, the head and the tile at an index of the schedule.

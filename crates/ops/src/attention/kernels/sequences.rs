@@ -2,7 +2,7 @@
 //! (varlen). This is FlashAttention's `SeqlenInfo`.
 
 use warploom_runtime::lang::{
-    Access, AnyView, Element, In, Merge, Val, View, Window, device, device_assert,
+    Access, AnyView, Element, In, Merge, Val, Var, View, Window, device, device_assert,
 };
 
 use super::params::Tables;
@@ -47,6 +47,25 @@ pub(super) enum Side {
 /// A count of tokens, unchanged, in a form that shows the compiler that a sum of a few cannot wrap.
 pub(super) fn bounded(tokens: Val<u32>) -> Val<u32> {
     tokens.min(MAX_TOKENS as u32)
+}
+
+/// The last of so many indices whose `key` is at most a value, or else 0, by a binary search. The
+/// keys never fall.
+#[device]
+pub(super) fn last_at_most(
+    count: Val<u32>,
+    value: Val<u32>,
+    key: &dyn Fn(Val<u32>) -> Val<u32>,
+) -> Val<u32> {
+    let low = Var::new(0);
+    let high = Var::new(count);
+    while high - low > 1 {
+        let middle = (low + high) / 2;
+        let is_after = key(middle) > value;
+        low = is_after.select(low, middle);
+        high = is_after.select(middle, high);
+    }
+    low.get()
 }
 
 impl<'a> Sequences<'a> {
@@ -97,6 +116,13 @@ impl<'a> Sequences<'a> {
             queries: self.tokens(Side::Queries, index),
             keys: self.tokens(Side::Keys, index),
         }
+    }
+
+    /// The sequence that has the token at these first two coordinates of a side's tensor, if any has.
+    pub(super) fn of_token(&self, side: Side, batch: Val<u32>, token: Val<u32>) -> Val<u32> {
+        self.offsets(side).map_or(batch, |offsets| {
+            last_at_most(self.count(), token, &|sequence| offsets.load(sequence))
+        })
     }
 
     /// A bad offset or length is reported, and cut to the tokens that the tensor has.

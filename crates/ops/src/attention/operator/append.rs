@@ -1,11 +1,14 @@
 //! Appending to a cache: one kernel, with no configuration.
 
-use warploom_runtime::{Device, Result, Stream};
+use smallvec::SmallVec;
+use warploom_runtime::{Device, Result, Stream, ensure};
 
-use super::{Argument, launch};
+use super::Argument::{self, Tensor};
+use super::launch;
 use crate::attention::batch::{BatchFlags, Tables, check_shape, extents, is_aligned};
-use crate::attention::kernels::Kernel;
+use crate::attention::kernels::{Kernel, RotaryFlags};
 use crate::attention::problem::{AnyAttention, Layer};
+use crate::elementwise::RopeStyle;
 use crate::{Launcher, Operand, Operator, Plan};
 
 /// The tensors of one run. The new keys and values have the type of the layer, and the two caches
@@ -16,6 +19,84 @@ pub(in crate::attention) struct Args<'a> {
     pub(in crate::attention) k_cache: Operand<'a>,
     pub(in crate::attention) v_cache: Operand<'a>,
     pub(in crate::attention) tables: Tables<'a>,
+    pub(in crate::attention) rotary: Option<AnyRotary<'a>>,
+}
+
+/// A [`Rotary`](crate::attention::Rotary) with its type erased.
+pub(in crate::attention) struct AnyRotary<'a> {
+    pub(in crate::attention) style: RopeStyle,
+    /// The cosines and the sines.
+    pub(in crate::attention) tables: [Operand<'a>; 2],
+    pub(in crate::attention) positions: Option<Operand<'a>>,
+    /// The weights of the queries and of the keys, and epsilon.
+    pub(in crate::attention) norm: Option<([Operand<'a>; 2], f32)>,
+    /// As they are given, and where they go.
+    pub(in crate::attention) queries: Option<[Operand<'a>; 2]>,
+}
+
+impl<'a> AnyRotary<'a> {
+    /// Its flags, if it suits a layer's new keys of this shape.
+    fn check(&self, layer: &Layer, [batch, tokens, _, size]: [usize; 4]) -> Result<RotaryFlags> {
+        let [cos, sin] = &self.tables;
+        let pairs = cos.shape()[1];
+        check_shape("the sines", sin.shape(), cos.shape())?;
+        ensure!(
+            pairs <= size / 2,
+            "attention",
+            "the tables have {pairs} angles, and a head of {size} has only {} pairs",
+            size / 2
+        );
+        if let Some(positions) = &self.positions {
+            check_shape("the positions", positions.shape(), &[batch, tokens])?;
+        }
+        if let Some((weights, epsilon)) = &self.norm {
+            for weight in weights {
+                check_shape("a norm's weight", weight.shape(), &[size])?;
+            }
+            ensure!(
+                (0.0..f32::INFINITY).contains(epsilon),
+                "attention",
+                "epsilon is {epsilon}, and must be finite and not negative"
+            );
+        }
+        if let Some([q, out]) = &self.queries {
+            check_shape("q", q.shape(), &[batch, tokens, layer.heads, size])?;
+            check_shape("the turned queries", out.shape(), q.shape())?;
+        }
+        Ok(RotaryFlags {
+            style: self.style,
+            pairs: pairs as u32,
+            has_positions: self.positions.is_some(),
+            has_norm: self.norm.is_some(),
+            has_queries: self.queries.is_some(),
+        })
+    }
+
+    /// Whether all that it reads and writes is vectors of 16 bytes, whose columns turn alike.
+    fn is_aligned(&self, flags: RotaryFlags) -> bool {
+        let pairs_in_vector = if self.style == RopeStyle::Halves {
+            8
+        } else {
+            4
+        };
+        let tables = self.tables.iter().filter(|_| flags.pairs > 0);
+        let weights = self.norm.iter().flat_map(|(weights, _)| weights);
+        let mut tensors = tables.chain(weights).chain(self.queries.iter().flatten());
+        flags.pairs.is_multiple_of(pairs_in_vector) && tensors.all(is_aligned)
+    }
+
+    /// The kernel's queries, and its `Rotation`.
+    fn arguments(&'a self) -> impl Iterator<Item = Argument<'a>> {
+        let (weights, epsilon) = match &self.norm {
+            Some((weights, epsilon)) => (weights.each_ref().map(Tensor), *epsilon),
+            None => ([Argument::Absent(1); 2], 0.0),
+        };
+        let tensors = self.queries.iter().flatten().chain(&self.tables);
+        (tensors.map(Tensor))
+            .chain([Argument::optional(&self.positions, 2)])
+            .chain(weights)
+            .chain([Argument::Float(epsilon)])
+    }
 }
 
 struct AppendOperator(AnyAttention);
@@ -23,7 +104,7 @@ struct AppendOperator(AnyAttention);
 impl Operator for AppendOperator {
     type Args<'a> = Args<'a>;
     /// `None` if there is nothing to copy.
-    type Class = Option<BatchFlags>;
+    type Class = Option<(BatchFlags, Option<RotaryFlags>)>;
     type Config = ();
 
     fn name(&self) -> &'static str {
@@ -34,21 +115,21 @@ impl Operator for AppendOperator {
         "attention-append".into()
     }
 
-    fn classify(
-        &self,
-        Args {
+    fn classify(&self, args: &Args) -> Result<Self::Class> {
+        let Args {
             k,
             v,
             k_cache,
             v_cache,
             tables,
-        }: &Args,
-    ) -> Result<Self::Class> {
+            rotary,
+        } = args;
+        let layer = &self.0.layer;
         let Layer {
             kv_heads,
             head_dims: [key_size, value_size],
             ..
-        } = self.0.layer;
+        } = *layer;
         let [batch, tokens, ..] = extents(k);
         let [rows, slots, ..] = extents(k_cache);
         check_shape("k", k.shape(), &[batch, tokens, kv_heads, key_size])?;
@@ -63,15 +144,16 @@ impl Operator for AppendOperator {
             v_cache.shape(),
             &[rows, slots, kv_heads, value_size],
         )?;
-        let (sizes, flags) = tables.check(k, k_cache)?;
-        let aligned_inputs = is_aligned(k) && is_aligned(v);
-        let aligned_outputs = is_aligned(k_cache) && is_aligned(v_cache);
+        let (sizes, mut flags) = tables.check(k, k_cache)?;
+        flags.aligned_inputs = [k, v, k_cache, v_cache].into_iter().all(is_aligned);
+        let mut rotary_flags = None;
+        if let Some(rotary) = rotary {
+            let checked = rotary.check(layer, extents(k))?;
+            flags.aligned_inputs &= rotary.is_aligned(checked);
+            rotary_flags = Some(checked);
+        }
         let has_tokens = sizes.sequences > 0 && !k.is_empty();
-        Ok(has_tokens.then_some(BatchFlags {
-            aligned_inputs,
-            aligned_outputs,
-            ..flags
-        }))
+        Ok(has_tokens.then_some((flags, rotary_flags)))
     }
 
     fn candidates(&self, _: &Self::Class, _: &Device) -> Result<Vec<()>> {
@@ -85,18 +167,32 @@ impl Operator for AppendOperator {
         (): &(),
         args: &mut Args,
     ) -> Result<()> {
-        let Some(flags) = *class else { return Ok(()) };
-        let [k, v, k_cache, v_cache] =
-            [&args.k, &args.v, &args.k_cache, &args.v_cache].map(Argument::Tensor);
-        let arguments = [Argument::Tables(&args.tables), k, v, k_cache, v_cache];
+        let Some((flags, rotary)) = *class else {
+            return Ok(());
+        };
+        let [k, v, k_cache, v_cache] = [&args.k, &args.v, &args.k_cache, &args.v_cache].map(Tensor);
+        let mut arguments = SmallVec::<[_; 13]>::from_iter([
+            Argument::Tables(&args.tables),
+            k,
+            v,
+            k_cache,
+            v_cache,
+        ]);
+        arguments.extend(args.rotary.iter().flat_map(AnyRotary::arguments));
         // SAFETY: these are its parameters.
-        unsafe { launch(launcher, &self.0, Kernel::Append, flags, &arguments) }
+        unsafe { launch(launcher, &self.0, Kernel::Append(rotary), flags, &arguments) }
     }
 
     fn tensors<'a>(&self, args: &'a mut Args) -> Vec<Operand<'a>> {
+        let queries = args
+            .rotary
+            .iter()
+            .flat_map(|rotary| rotary.queries.iter().flatten());
         [&args.k, &args.v, &args.k_cache, &args.v_cache]
-            .map(Operand::clone)
-            .into()
+            .into_iter()
+            .chain(queries)
+            .cloned()
+            .collect()
     }
 }
 

@@ -113,6 +113,7 @@ enum Argument<'a> {
     /// A tensor of this rank that the run lacks.
     Absent(usize),
     Count(u32),
+    Float(f32),
 }
 
 impl<'a> Argument<'a> {
@@ -130,6 +131,7 @@ impl<'a> Argument<'a> {
             Self::Tensor(tensor) => tensor.bind(binder)?,
             Self::Absent(rank) => bind_absent(binder, rank),
             Self::Count(count) => _ = binder.scalar(count),
+            Self::Float(value) => _ = binder.scalar(value),
         }
         Ok(())
     }
