@@ -131,6 +131,14 @@ impl Emitter<'_> {
                 let product = self.binary("mul", &quotient, b);
                 self.binary("sub", a, &product)
             }
+            Binary::AbsDiffBytes => {
+                let [a, b] = &[a, b].map(|word| self.convert("bitcast", word, "<4 x i8>"));
+                let is_less = self.compute("<4 x i1>", &format!("icmp ult {a}, {}", b.name));
+                let [up, down] =
+                    [[b, a], [a, b]].map(|[from, less]| self.binary("sub", from, less));
+                let bytes = self.select(&is_less, &up, &down);
+                self.convert("bitcast", &bytes, type_name(ty))
+            }
             Binary::Min => self.overloaded(&signed("min", ty), &[a, b]),
             Binary::Max => self.overloaded(&signed("max", ty), &[a, b]),
             Binary::And => self.binary("and", a, b),

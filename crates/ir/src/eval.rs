@@ -211,6 +211,7 @@ pub fn binary(op: Binary, a: Constant, b: Constant) -> Constant {
         Binary::Rem => x.checked_rem(y).unwrap_or(x),
         Binary::Min => x.min(y),
         Binary::Max => x.max(y),
+        Binary::AbsDiffBytes => abs_diff_bytes(x as u32, y as u32).into(),
         Binary::And => x & y,
         Binary::Or => x | y,
         Binary::Xor => x ^ y,
@@ -247,6 +248,13 @@ pub fn fma(a: Constant, b: Constant, c: Constant) -> Constant {
             x.mul_add(y, z)
         },
     )
+}
+
+/// See [`Binary::AbsDiffBytes`].
+#[inline]
+pub fn abs_diff_bytes(a: u32, b: u32) -> u32 {
+    let [a, b] = [a, b].map(u32::to_le_bytes);
+    u32::from_le_bytes(std::array::from_fn(|byte| a[byte].abs_diff(b[byte])))
 }
 
 /// See [`Expr::PermuteBytes`].

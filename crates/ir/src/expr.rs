@@ -160,6 +160,8 @@ pub enum Binary {
     Min,
     /// The larger, with −0 below +0. NaN if either is.
     Max,
+    /// The absolute difference of each pair of bytes of `u32`s: CUDA's `__vabsdiffu4`.
+    AbsDiffBytes,
     /// Conjunction of integers or `bool`s.
     And,
     /// Disjunction of integers or `bool`s.

@@ -149,6 +149,7 @@ impl Emitter<'_> {
 
     fn binary(&mut self, d: &str, op: Binary, a: Value, b: Value) {
         let (ty, [left, right]) = (a.ty(), [a, b].map(|value| self.kernel.facts(value)));
+        let is_bound = matches!(b, Value::Constant(bound) if ty == Type::F64 && f64::from_bits(bound.bits()).abs() > 0.0);
         let (a, b, typed) = (self.operand(a), self.operand(b), suffix(ty));
         let rounding = if ty.is_float() { ".rn" } else { "" };
         let opcode = match op {
@@ -183,6 +184,16 @@ impl Emitter<'_> {
                     self.needs(Feature::Bf16);
                     return emit!(self, "{name}.NaN.f32 {d}, {a}, {b}");
                 }
+                // Against a bound that is neither NaN nor a zero, one comparison keeps a NaN.
+                if is_bound {
+                    let test = if op == Binary::Min { "gt" } else { "lt" };
+                    let is_beyond = self.compute(
+                        Type::Bool,
+                        &format!("setp.{test}.f64"),
+                        &format!("{a}, {b}"),
+                    );
+                    return emit!(self, "selp.f64 {d}, {b}, {a}, {is_beyond}");
+                }
                 emit!(self, "{name}.{typed} {d}, {a}, {b}");
                 if ty.is_float() {
                     let is_nan =
@@ -195,6 +206,10 @@ impl Emitter<'_> {
                     );
                 }
                 return;
+            }
+            Binary::AbsDiffBytes => {
+                let [a, b, zero] = [a, b, "0".into()].map(|it| self.compute(ty, "mov.b32", &it));
+                return emit!(self, "vabsdiff4.u32.u32.u32 {d}, {a}, {b}, {zero}");
             }
             Binary::And => format!("and.{}", bits(ty)),
             Binary::Or => format!("or.{}", bits(ty)),

@@ -176,6 +176,7 @@ fn vectorised(step: &Step, registers: &mut [Lanes], mask: u32) -> bool {
                 Binary::Rem => lanes!(|a: $T, b: $T| if b == 0 { a } else { a.wrapping_rem(b) }),
                 Binary::Min => lanes!(|a: $T, b: $T| a.min(b)),
                 Binary::Max => lanes!(|a: $T, b: $T| a.max(b)),
+                Binary::AbsDiffBytes => lanes!(|a: u32, b: u32| eval::abs_diff_bytes(a, b)),
                 Binary::And => lanes!(|a: $T, b: $T| a & b),
                 Binary::Or => lanes!(|a: $T, b: $T| a | b),
                 Binary::Xor => lanes!(|a: $T, b: $T| a ^ b),

@@ -35,6 +35,7 @@ pub(crate) fn is_well_typed(expr: Expr, ty: Type) -> bool {
             (a.ty(), b.ty()) == (ty, ty)
                 && match op {
                     Binary::MulHigh | Binary::Rem => integer,
+                    Binary::AbsDiffBytes => ty == Type::U32,
                     Binary::And | Binary::Or | Binary::Xor => integer || ty == Type::Bool,
                     _ => integer || float,
                 }

@@ -141,6 +141,11 @@ impl<T: Element> Vector<T, 4> {
 }
 
 impl Val<u32> {
+    /// The absolute difference of each of its bytes from that of `other`: CUDA's `__vabsdiffu4`.
+    #[track_caller]
+    pub fn abs_diff_bytes(self, other: impl IntoVal<u32>) -> Self {
+        self.binary(warploom_ir::Binary::AbsDiffBytes, other.into_val())
+    }
     /// Four of the eight bytes of `self` and `high`, of which these are 0 to 3. Each is named by the low
     /// three bits of a nibble of `selector`: CUDA's `__byte_perm`.
     #[track_caller]

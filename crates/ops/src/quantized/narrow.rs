@@ -51,13 +51,10 @@ impl Panels {
             // No byte carries into the next, since each is under 128 plus the bias.
             return (bytes + (128 - codes.bias()) * BYTES) ^ SIGNS;
         }
-        // Each byte is 128 more than its code less the zero point.
-        let raised = (bytes | SIGNS) - zeros;
         if ty == Type::I8 {
-            return raised ^ SIGNS;
+            return ((bytes | SIGNS) - zeros) ^ SIGNS;
         }
         // Up to 15, the bits of an `e4m3` are its sign and its magnitude in 512ths.
-        let negatives = !raised >> 7 & BYTES;
-        (raised ^ (negatives * 0x7f + SIGNS)) + negatives
+        bytes.abs_diff_bytes(zeros) | ((zeros | SIGNS) - bytes) & SIGNS
     }
 }

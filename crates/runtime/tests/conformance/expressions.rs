@@ -418,7 +418,7 @@ pub fn pairs(device: &Device) -> Outcome {
     })
 }
 
-pub fn byte_permutations(device: &Device) -> Outcome {
+pub fn bytes(device: &Device) -> Outcome {
     run(device, [1, 64], || {
         let [low, high] = [0x4433_2211u32, 0x8877_6655].map(|word| given(Type::U32, |_| word).0);
         // Byte `i` is `0x11 · (i + 1)`. A nibble's top bit, and the upper half, do not count.
@@ -434,6 +434,13 @@ pub fn byte_permutations(device: &Device) -> Outcome {
         });
         check("by a constant", permuted(word(0x1_f4a3)), |_| {
             expected(0x1_f4a3)
+        });
+        let distances = Expr::Binary(Binary::AbsDiffBytes, given(Type::U32, varying).0, high);
+        check("distances", expr(distances, Type::U32), |t| {
+            let own = varying(t).to_le_bytes();
+            u32::from_le_bytes(
+                [0, 1, 2, 3].map(|byte| own[byte].abs_diff(0x55 + 0x11 * byte as u8)),
+            )
         });
     })
 }

@@ -85,7 +85,7 @@ fn main() -> ExitCode {
             E(Expr::Binary(Binary::MulHigh, ..)),
             E(Expr::Fma(..)),
         ];
-        &[TURING, AMD].concat(), expressions::byte_permutations => [E(Expr::PermuteBytes(..))];
+        &[TURING, AMD].concat(), expressions::bytes => [E(Expr::PermuteBytes(..)), E(Expr::Binary(Binary::AbsDiffBytes, ..))];
         &[AMPERE, AMD].concat(), expressions::pairs => [E(Expr::FmaPairs(..))];
         &[TURING, AMD].concat(), expressions::division => [E(Expr::Binary(Binary::Div, ..)), E(Expr::Binary(Binary::Rem, ..))];
         &[OLD_AND_NEW, AMD].concat(), expressions::extremes => [E(Expr::Binary(Binary::Min, ..)), E(Expr::Binary(Binary::Max, ..))];

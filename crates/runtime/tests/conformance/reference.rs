@@ -90,6 +90,7 @@ macro_rules! integer {
                 Binary::Rem => a.wrapping_rem(b),
                 Binary::Min => a.min(b),
                 Binary::Max => a.max(b),
+                Binary::AbsDiffBytes => panic!("it is for bytes, and has a test of its own"),
                 Binary::And => a & b,
                 Binary::Or => a | b,
                 Binary::Xor => a ^ b,
