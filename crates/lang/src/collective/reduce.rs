@@ -2,7 +2,7 @@
 
 use super::warp::Members;
 use super::{Block, Combine, Parts, Warp, on_parts};
-use crate::{Composite, Element, Val, trace};
+use crate::{Composite, DeviceIterator, Element, Val, range, trace, when};
 
 impl Warp {
     /// The values of the group's lanes, combined in their order by an associative operation.
@@ -52,6 +52,50 @@ impl Block {
         of_warp.with_parts(
             &self.reduce_warps_parts(of_warp.parts(), &on_parts(&of_warp, &line, combine)),
         )
+    }
+
+    /// [`Self::reduce_warps`] of several values, for a second barrier. One thread combines each and
+    /// hands the result on, which suits a costly operation, and groups with few lanes in each warp.
+    #[track_caller]
+    pub fn reduce_warps_each<S: Composite>(
+        self,
+        of_warp: &[S],
+        combine: impl Fn(S, S) -> S,
+    ) -> Vec<S> {
+        let line = trace::line();
+        let Some(form) = of_warp.first() else {
+            return Vec::new();
+        };
+        let values = Vec::from_iter(of_warp.iter().map(S::parts));
+        let totals = self.reduce_each_parts(values, &on_parts(form, &line, combine));
+        totals.iter().map(|total| form.with_parts(total)).collect()
+    }
+
+    fn reduce_each_parts(self, of_warp: Vec<Parts>, combine: Combine) -> Vec<Parts> {
+        let warps = self.warps();
+        if warps == 1 || self.blocks > 1 {
+            let reduce = |value| self.reduce_warps_parts(value, combine);
+            return of_warp.into_iter().map(reduce).collect();
+        }
+        let count = of_warp.len() as u32;
+        self.scope(|block| {
+            let values = block.scratch(&of_warp[0], warps * count);
+            when(block.lane().eq(0), || {
+                for (index, value) in (0u32..).zip(&of_warp) {
+                    values.store(block.own_warp() * count + index, value);
+                }
+            });
+            block.sync();
+            range(block.thread(), count)
+                .step_by(block.threads())
+                .for_each(|index| {
+                    let add =
+                        |total, warp: u32| combine(&total, &values.load(index + warp * count));
+                    values.store(index, &(1..warps).fold(values.load(index), add));
+                });
+            block.sync();
+            (0..count).map(|index| values.load(index.into())).collect()
+        })
     }
 
     /// Whether a condition holds in any of the group's threads.

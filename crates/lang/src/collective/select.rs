@@ -8,23 +8,23 @@ use std::ops::Add;
 use warploom_ir::{Binary, Compare, Type, Value};
 
 use super::{Block, SortOrder};
-use crate::{AnyVal, InOut, IntoVal, Val, WARP, trace, when};
+use crate::{AnyVal, Atomic, InOut, Integer, IntoVal, Val, WARP, trace, when};
 
 const DIGIT_BITS: u32 = 8;
 const RADIX: u32 = 1 << DIGIT_BITS;
 
 /// Where a goal is reached, among keys in ascending order.
 #[derive(Clone, Copy, Debug)]
-pub struct Threshold {
+pub struct Threshold<S = u32> {
     /// The least key that weighs enough, together with all below it. If none does, all its bits are
     /// set.
     pub key: AnyVal,
     /// The weight of the keys below it.
-    pub below: Val<u32>,
+    pub below: Val<S>,
 }
 
 /// Shows each of a thread's keys, with its weight, to a function.
-type Keys<'a> = &'a dyn Fn(&dyn Fn(AnyVal, Val<u32>));
+type Keys<'a, S> = &'a dyn Fn(&dyn Fn(AnyVal, Val<S>));
 
 impl Block {
     /// The place of each item among the first `count` in an order, if it is one of them. Of equal keys
@@ -86,19 +86,18 @@ impl Block {
 
     /// Finds where the weights of a group's keys add up to `goal`: with weights of one, the key of that
     /// rank. The keys have so many `bits`, in a `u32` if that holds them and else in a `u64`, and the
-    /// weights add up to less than 2³². A group is whole warps.
+    /// weights' sum fits their type, `u32` or the slower `u64`. A group is whole warps.
     ///
     /// `keys` shows each of the thread's keys and its weight to its argument. It is called once for
     /// every 8 bits, and may loop over memory.
     #[track_caller]
-    pub fn threshold(
+    pub fn threshold<S: Integer + Atomic>(
         self,
         bits: u32,
-        goal: impl IntoVal<u32>,
-        keys: impl Fn(&dyn Fn(AnyVal, Val<u32>)),
-    ) -> Threshold {
+        goal: Val<S>,
+        keys: impl Fn(&dyn Fn(AnyVal, Val<S>)),
+    ) -> Threshold<S> {
         let line = trace::line();
-        let goal = goal.into_val();
         trace::check(self.lanes() == WARP, || {
             "only groups of whole warps can select".into()
         });
@@ -110,15 +109,15 @@ impl Block {
         })
     }
 
-    fn descend(self, bits: u32, goal: Val<u32>, keys: Keys) -> Threshold {
+    fn descend<S: Integer + Atomic>(self, bits: u32, goal: Val<S>, keys: Keys<S>) -> Threshold<S> {
         let ty = if bits > 32 { Type::U64 } else { Type::U32 };
         let passes = bits.div_ceil(DIGIT_BITS);
-        let histograms = self.zeros(passes * RADIX);
-        let of_cluster = (self.blocks > 1).then(|| self.zeros(passes * RADIX));
+        let histograms = self.zeros::<S>(passes * RADIX);
+        let of_cluster = (self.blocks > 1).then(|| self.zeros::<S>(passes * RADIX));
         self.sync();
         let start = Threshold {
             key: AnyVal::zero(ty),
-            below: 0.into(),
+            below: Val::default(),
         };
         (0..passes).fold(start, |Threshold { key: found, below }, pass| {
             let shift = (passes - 1 - pass) * DIGIT_BITS;
@@ -146,9 +145,9 @@ impl Block {
         })
     }
 
-    fn zeros(self, len: u32) -> InOut<u32> {
-        let array: InOut<u32> = self.array(Type::U32, len).typed();
-        self.share(len, &|index| array.store(index, 0));
+    fn zeros<S: Integer>(self, len: u32) -> InOut<S> {
+        let array: InOut<S> = self.array(S::TYPE, len).typed();
+        self.share(len, &|index| array.store(index, Val::<S>::default()));
         array
     }
 
@@ -161,11 +160,11 @@ impl Block {
     }
 
     /// Adds the histogram that starts at `first` to the same one of `sums` in each block.
-    fn add_to_all_blocks(self, own: &InOut<u32>, sums: &InOut<u32>, first: u32) {
+    fn add_to_all_blocks<S: Integer + Atomic>(self, own: &InOut<S>, sums: &InOut<S>, first: u32) {
         self.share(RADIX * self.blocks, &|index| {
             let bin = index % RADIX + first;
             let weight = own.load(bin);
-            when(weight.ne(0), || {
+            when(weight.ne(Val::<S>::default()), || {
                 _ = sums
                     .in_block(index / RADIX % self.blocks)
                     .atomic_add(bin, weight)
@@ -176,11 +175,16 @@ impl Block {
 
     /// The bin in which a histogram's sum reaches the goal, and the sum of those before it. Each warp
     /// finds it for itself, which takes no barrier.
-    fn find_bin(self, histograms: &InOut<u32>, first: u32, goal: Val<u32>) -> (Val<u32>, Val<u32>) {
+    fn find_bin<S: Integer>(
+        self,
+        histograms: &InOut<S>,
+        first: u32,
+        goal: Val<S>,
+    ) -> (Val<u32>, Val<S>) {
         const SHARE: u32 = RADIX / WARP;
         let warp = self.warp();
         let own = histograms.load_padded(self.lane() * SHARE + first, SHARE);
-        let sums = warp.scan_items(&own, 0.into(), Add::add);
+        let sums = warp.scan_items(&own, Val::default(), Add::add);
         let start = (self.lane() * SHARE, sums.exclusive[0]);
         let (last, others) = sums.inclusive.split_last().expect("a lane has bins");
         let reached = others.iter().fold(start, |(bin, before), &sum| {

@@ -171,6 +171,36 @@ impl AnyView {
         }
     }
 
+    /// As `slice::align_to`, for consecutive elements in global memory: how many come before the
+    /// first multiple of `bytes`, a power of two, and the whole vectors of that size from there on.
+    #[track_caller]
+    pub fn align_to(&self, bytes: u32) -> (Val<u32>, Self) {
+        let _line = trace::line();
+        let size = self.element.bytes();
+        let is_run =
+            matches!(self.layout.strides(), Some([stride]) if stride.constant() == Some(1));
+        let is_possible = is_run && bytes.is_power_of_two() && bytes >= size;
+        let Some(address) = self.global_box().filter(|_| is_possible) else {
+            trace::fail(format!(
+                "{} cannot be cut into vectors of {bytes} bytes",
+                self.name
+            ));
+            return (0.into(), self.clone());
+        };
+        let len = self.layout.shape[0];
+        let head = ((0 - address.cast::<u32>()) % bytes / size).min(len);
+        let start = address + (head * size).cast::<u64>();
+        let middle = Self {
+            memory: Memory::Global {
+                address: start & !u64::from(bytes - 1),
+                constant: self.is_constant(),
+            },
+            layout: Layout::dense([(len - head).min(len) & !(bytes / size - 1)]),
+            ..self.clone()
+        };
+        (head, middle)
+    }
+
     /// The address of the first element, if it is a strided box in global memory.
     pub(super) fn global_box(&self) -> Option<Val<u64>> {
         let Memory::Global { address, .. } = self.memory else {

@@ -196,7 +196,7 @@ impl AnyView {
         }
     }
 
-    fn is_constant(&self) -> bool {
+    pub(super) fn is_constant(&self) -> bool {
         matches!(self.memory, Memory::Global { constant: true, .. })
     }
 

@@ -222,6 +222,9 @@ fn reduce_and_scan(device: &Device, groups: Groups, blocks: u32) -> Outcome {
             Affine::identity(),
             Affine::then,
         );
+        let of_warp =
+            [0, 1, 2].map(|shift| block.warp().reduce(Affine::of(t + shift), Affine::then));
+        let each = block.reduce_warps_each(&of_warp, Affine::then);
         let more = [
             items.exclusive[1].hash(),
             items.inclusive[2].hash(),
@@ -230,6 +233,8 @@ fn reduce_and_scan(device: &Device, groups: Groups, blocks: u32) -> Outcome {
             block.any(t.eq(9)).cast(),
             block.all(t.ne(9)).cast(),
             block.thread().cast(),
+            each[0].hash(),
+            each[2].hash(),
         ];
         [
             hashes(
@@ -252,6 +257,8 @@ fn reduce_and_scan(device: &Device, groups: Groups, blocks: u32) -> Outcome {
             group.contains(&9).into(),
             (!group.contains(&9)).into(),
             group.iter().filter(|&&other| other < t).count() as u64,
+            Affine::of_all(group.iter().copied()),
+            Affine::of_all(group.iter().map(|t| t + 2)),
         ];
         [expected_hashes(&group, t), more].concat()
     })
