@@ -13,10 +13,15 @@ use crate::{Launcher, Operand, Operator};
 /// A block of a cluster has at least so many logits, or its barriers would outweigh its passes.
 const MIN_SHARE: usize = 8192;
 
-/// With so many rows for each multiprocessor, small blocks fill it, and fewer warps repeat the steps
-/// between the passes. They still have the threads to list the usual top-k.
-const MANY_ROWS: usize = 8;
+/// A thread has at least so many logits. Where there are rows enough to fill the device it has so many
+/// bytes of them, so that few warps repeat the steps between the passes, and the caches still hold the
+/// rows that are at work.
+const MIN_ITEMS: usize = 32;
+const THREAD_BYTES: usize = 1024;
+/// Such a block still has the threads to compare all pairs of the usual top-k.
 const SMALL_BLOCK: usize = 128;
+/// The threads that a multiprocessor runs.
+const RESIDENT: usize = 1024;
 
 /// The threads that share a row of logits.
 ///
@@ -43,11 +48,12 @@ pub(super) struct Args<'a> {
     pub(super) tokens: Operand<'a>,
 }
 
-/// Both sizes, rounded up to powers of two.
+/// The sizes are rounded up to powers of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Class {
     rows: usize,
     vocabulary: usize,
+    logit_bytes: usize,
 }
 
 impl Operator for SampleOperator {
@@ -72,16 +78,21 @@ impl Operator for SampleOperator {
             NAME,
             "{ty} cannot number {vocabulary} tokens"
         );
+        let enough = RESIDENT / SMALL_BLOCK * self.device.sm_count() as usize;
         Ok(Class {
-            rows: rows
-                .min(MANY_ROWS * self.device.sm_count() as usize)
-                .next_power_of_two(),
+            rows: rows.min(enough).next_power_of_two(),
             vocabulary: vocabulary.next_power_of_two(),
+            logit_bytes: args.logits.ty.bytes() as usize,
         })
     }
 
-    fn class_name(&self, Class { rows, vocabulary }: &Class) -> String {
-        format!("{rows} rows of {vocabulary}")
+    fn class_name(&self, class: &Class) -> String {
+        let Class {
+            rows,
+            vocabulary,
+            logit_bytes,
+        } = class;
+        format!("{rows} rows of {vocabulary} logits of {logit_bytes} bytes")
     }
 
     fn candidates(&self, class: &Class, device: &Device) -> Result<Vec<SampleConfig>> {
@@ -89,22 +100,23 @@ impl Operator for SampleOperator {
             .min(class.vocabulary / MIN_SHARE)
             .max(1);
         let idle = device.sm_count() as usize / class.rows;
-        let share = (MANY_ROWS * device.sm_count() as usize / class.rows).max(1);
-        let most_threads = (SMALL_BLOCK << share.ilog2())
-            .max(class.vocabulary / 256)
-            .min(1024);
+        let cluster = 1 << idle.clamp(1, most).ilog2();
+        let share = (RESIDENT * device.sm_count() as usize / class.rows).max(1);
+        let threads = (class.vocabulary * class.logit_bytes / THREAD_BYTES)
+            .max(1 << share.ilog2())
+            .max(SMALL_BLOCK)
+            .min(class.vocabulary / cluster / MIN_ITEMS);
         let default = SampleConfig {
-            threads: (class.vocabulary / kernel::ITEMS as usize).clamp(WARP as usize, most_threads)
-                as u32,
-            cluster: 1 << idle.clamp(1, most).ilog2(),
+            threads: threads.clamp(WARP as usize, RESIDENT) as u32,
+            cluster: cluster as u32,
         };
         let others = (0..=most.ilog2()).flat_map(|power| {
-            [1, 2, 4].map(|part| SampleConfig {
-                threads: default.threads / part,
+            [8, 4, 2, 1].map(|quarters| SampleConfig {
+                threads: default.threads * quarters / 4,
                 cluster: 1 << power,
             })
         });
-        let others = others.filter(|other| *other != default && other.threads >= WARP);
+        let others = others.filter(|&other| other != default && self.check(class, other).is_ok());
         Ok(std::iter::once(default).chain(others).collect())
     }
 
@@ -131,7 +143,7 @@ impl Operator for SampleOperator {
     fn launch(
         &self,
         launcher: &mut Launcher,
-        _: &Class,
+        class: &Class,
         &config: &SampleConfig,
         args: &mut Args,
     ) -> Result<()> {
@@ -140,33 +152,20 @@ impl Operator for SampleOperator {
             settings,
             tokens,
         } = &*args;
-        let vector = 16 / logits.ty.bytes() as usize;
-        let is_aligned = logits.strides[1] == 1
-            && logits.address.is_multiple_of(16)
-            && [logits.shape[1], logits.strides[0]]
-                .iter()
-                .all(|count| count.is_multiple_of(vector));
+        let constants = kernel::Constants {
+            config,
+            is_contiguous: logits.strides[1] == 1,
+            bits: class.vocabulary.ilog2().max(1),
+        };
         let are_tensors = settings.each_ref().map(|setting| setting.memory.is_some());
         let trace = |target| {
             let program = lang::trace(NAME, target, &[], |()| {
                 let view = logits.declare("the logits");
-                let view = if is_aligned {
-                    view.with_aligned_rows(16)
-                } else {
-                    view
-                };
                 let settings = settings.each_ref().map(|setting| match setting.memory {
                     Some(_) => kernel::Setting::Tensor(setting.declare("a setting")),
                     None => kernel::Setting::Scalar(AnyVal::declare("a setting", setting.ty)),
                 });
-                let vector = if is_aligned { vector as u32 } else { 1 };
-                kernel::sample(
-                    &view,
-                    &settings,
-                    &tokens.declare("the tokens"),
-                    vector,
-                    config,
-                );
+                kernel::sample(view, &settings, &tokens.declare("the tokens"), constants);
             });
             Ok(program?.into_ir())
         };
@@ -174,7 +173,7 @@ impl Operator for SampleOperator {
         // are, and the key holds all that their declarations depend on.
         unsafe {
             launcher.launch_ir(
-                (config, is_aligned, are_tensors, logits.ty, tokens.ty),
+                (constants, are_tensors, logits.ty, tokens.ty),
                 &trace,
                 &mut |binder| {
                     logits.bind(binder)?;

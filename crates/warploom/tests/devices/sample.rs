@@ -14,6 +14,7 @@ pub fn add(suite: &mut Suite) {
         suite.both(),
         each_row_draws_by_its_own_settings,
         a_small_top_k_draws_the_same_however_its_tokens_are_found,
+        the_ends_of_an_unaligned_row_can_be_drawn,
         draws_pass_a_chi_squared_test,
         infinities_and_nan_have_their_rules,
         a_graph_draws_anew_from_a_seed_on_the_device,
@@ -49,6 +50,9 @@ fn each_row_draws_by_its_own_settings(device: &Device) -> Outcome {
             settings(2.0, 40, 0.6, 0.0),
             settings(1.0, 0, 1.0, 0.3),
             settings(0.5, 1, 1.0, 0.0),
+            settings(1.0, 700, 0.95, 0.0),
+            settings(0.02, 0, 0.9, 0.0),
+            settings(0.02, 0, 0.99, 0.2),
             settings(1.0, 1 << 30, 0.0, 2.0),
         ];
         let rows = all.len();
@@ -88,11 +92,12 @@ fn each_row_draws_by_its_own_settings(device: &Device) -> Outcome {
     let cluster = device.target().max_cluster().min(3);
     check::<f32>(device, 1, Lie::Dense, None)?;
     check::<f32>(device, 1003, Lie::Reversed, None)?;
-    check::<bf16>(device, 5000, Lie::Padded, None)?;
+    check::<f32>(device, 2, Lie::Shifted, None)?;
+    check::<bf16>(device, 5003, Lie::Padded, None)?;
     check::<f16>(
         device,
-        5000,
-        Lie::Dense,
+        5001,
+        Lie::Shifted,
         Some(SampleConfig {
             threads: 64,
             cluster,
@@ -100,7 +105,7 @@ fn each_row_draws_by_its_own_settings(device: &Device) -> Outcome {
     )
 }
 
-/// One warp is too few to list 40 tokens, and the last row has too many ties for any block.
+/// One warp is too few to compare all pairs of 40 tokens, or to list 200, and the last row has too many ties for any block.
 fn a_small_top_k_draws_the_same_however_its_tokens_are_found(device: &Device) -> Outcome {
     const SHAPE: [usize; 2] = [6, 4096];
     let stream = &device.stream()?;
@@ -119,16 +124,39 @@ fn a_small_top_k_draws_the_same_however_its_tokens_are_found(device: &Device) ->
             let draw = |seed: u64| {
                 let mut tokens = stream.alloc([SHAPE[0]])?;
                 let sampling = Sampling::new(seed)
-                    .top_k(40)
+                    .top_k([40, 200, 0][seed as usize % 3])
                     .top_p([1.0, 0.8][seed as usize % 2]);
                 plan.run(stream, logits.view(), sampling, &mut tokens)?;
                 stream.download(&tokens)
             };
-            (0..4).map(draw).collect::<Result<Vec<_>, _>>()
+            (0..6).map(draw).collect::<Result<Vec<_>, _>>()
         });
     let of_warp = of_warp?;
     assert_eq!(of_block?, of_warp);
     assert_eq!(of_cluster?, of_warp);
+    Ok(())
+}
+
+fn the_ends_of_an_unaligned_row_can_be_drawn(device: &Device) -> Outcome {
+    const SHAPE: [usize; 2] = [16, 1001];
+    let stream = &device.stream()?;
+    let is_likely = |token: usize| !(3..SHAPE[1] - 3).contains(&token);
+    let logits = Array::<bf16, 2>::new(stream, SHAPE, Lie::Dense, |[_, token]| {
+        40.0 * f64::from(is_likely(token))
+    });
+    let plan = Sample::<bf16, u32>::new(device);
+    let point_of = |row: usize| (point(9, row as u32) * 6.0) as usize;
+    let expected = (0..SHAPE[0]).map(|row| [0, 1, 2, 998, 999, 1000][point_of(row)]);
+    let mut tokens = stream.alloc([SHAPE[0]])?;
+    for k in [0, 6] {
+        plan.run(
+            stream,
+            logits.view(),
+            Sampling::new(9).top_k(k),
+            &mut tokens,
+        )?;
+        assert_eq!(stream.download(&tokens)?, Vec::from_iter(expected.clone()));
+    }
     Ok(())
 }
 

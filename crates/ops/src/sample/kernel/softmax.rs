@@ -1,9 +1,10 @@
-//! The distances and weights of a row's tokens, the cutoffs among them, and the draw.
+//! The distances and weights of a row's tokens, and the draw among them.
 
 use std::ops::Add;
 
-use warploom_runtime::lang::{Val, Var, device};
+use warploom_runtime::lang::{Block, Val, Var, device};
 
+use super::cutoff::Tokens;
 use super::row::Row;
 
 /// A distance has so many bits, and this one halves a probability.
@@ -14,6 +15,14 @@ pub(super) const FARTHEST: u32 = (1 << DISTANCE_BITS) - 1;
 /// The weight of the likeliest token.
 const UNIT: f32 = (1u32 << 31) as f32;
 
+#[derive(Clone, Copy)]
+pub(super) struct Token {
+    pub(super) index: Val<u32>,
+    pub(super) distance: Val<u32>,
+    /// Its probability over the greatest.
+    pub(super) share: Val<f32>,
+}
+
 #[device]
 pub(super) fn min_p_cutoff(p: Val<f32>) -> Val<u32> {
     if p > 0.0 {
@@ -23,90 +32,56 @@ pub(super) fn min_p_cutoff(p: Val<f32>) -> Val<u32> {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Softmax<'a> {
-    pub(super) row: Row<'a>,
+#[derive(Clone)]
+pub(super) struct Softmax {
+    pub(super) row: Row,
     pub(super) greatest: Val<f32>,
     /// What turns a difference of logits into a distance.
     pub(super) scale: Val<f32>,
 }
 
-impl Softmax<'_> {
+impl Tokens for Softmax {
+    fn block(&self) -> Block {
+        self.row.block
+    }
+
+    #[device]
+    fn each(&self, cutoff: Val<u32>, visit: &dyn Fn(Token)) {
+        self.row.each(&|index, logit| {
+            if self.distance(logit) <= cutoff {
+                visit(self.token(index, logit));
+            }
+        });
+    }
+}
+
+impl Softmax {
     /// A logit's distance before it is rounded.
-    fn exact_distance(self, logit: Val<f32>) -> Val<f32> {
+    fn exact_distance(&self, logit: Val<f32>) -> Val<f32> {
         let exact = (self.greatest - logit) * self.scale;
         exact.lt(FARTHEST as f32).select(exact, FARTHEST as f32)
     }
 
-    pub(super) fn distance(self, logit: Val<f32>) -> Val<u32> {
+    pub(super) fn distance(&self, logit: Val<f32>) -> Val<u32> {
         // Added to this, a float has its whole part in its low bits, for less than a conversion costs.
         const SHIFTER: f32 = (1 << DISTANCE_BITS) as f32;
         (self.exact_distance(logit) + SHIFTER).bitcast::<u32>() & FARTHEST
     }
 
-    /// A logit's probability over the greatest.
-    pub(super) fn share(self, logit: Val<f32>) -> Val<f32> {
-        (self.exact_distance(logit) * (-1.0 / HALVING)).fast_exp2()
-    }
-
-    /// Visits this thread's tokens up to a distance, with their distances and their shares.
-    #[device]
-    fn each(self, cutoff: Val<u32>, visit: &dyn Fn(Val<u32>, Val<u32>, Val<f32>)) {
-        self.row.each(&|token, logit| {
-            let distance = self.distance(logit);
-            if distance <= cutoff {
-                visit(token, distance, self.share(logit));
-            }
-        });
-    }
-
-    /// The weight of this thread's tokens up to a distance. The farthest, which NaN is, weighs nothing.
-    #[device]
-    fn weight(self, cutoff: Val<u32>) -> Val<u64> {
-        let sum = Var::new(0);
-        self.each(cutoff, &|_, _, share| sum += weight_of(share));
-        sum.get()
-    }
-
-    #[device]
-    pub(super) fn top_k(self, k: Val<u32>) -> Val<u32> {
-        if k == 0 || k >= self.row.len {
-            return FARTHEST.into();
+    pub(super) fn token(&self, index: Val<u32>, logit: Val<f32>) -> Token {
+        Token {
+            index,
+            distance: self.distance(logit),
+            share: (self.exact_distance(logit) * (-1.0 / HALVING)).fast_exp2(),
         }
-        self.reaching(k, FARTHEST.into(), &|_| 1.into())
-    }
-
-    #[device]
-    pub(super) fn top_p(self, cutoff: Val<u32>, p: Val<f32>) -> Val<u32> {
-        if !(p < 1.0) {
-            return cutoff;
-        }
-        let total = self.row.block.reduce(self.weight(cutoff), Add::add);
-        let (goal, probability) = nucleus(p, total);
-        self.reaching(goal, cutoff, &probability)
-    }
-
-    /// The distance, up to a cutoff, at which the weights of the tokens add up to a goal.
-    fn reaching(
-        self,
-        goal: Val<u32>,
-        cutoff: Val<u32>,
-        weight: &dyn Fn(Val<f32>) -> Val<u32>,
-    ) -> Val<u32> {
-        let threshold = self.row.block.threshold(DISTANCE_BITS, goal, |show| {
-            self.each(cutoff, &|_, distance, share| {
-                show(distance.into(), weight(share))
-            });
-        });
-        threshold.key.typed::<u32>().min(cutoff)
     }
 
     /// Lays the weights end to end, and chooses the token that a random point falls in: first its warp,
     /// and then its lane. So the choice does not depend on how many threads there are.
     #[device]
-    pub(super) fn draw(self, cutoff: Val<u32>, random: Val<u64>, choose: impl Fn(Val<u32>)) {
+    pub(super) fn draw(&self, cutoff: Val<u32>, random: Val<u64>, choose: &dyn Fn(Val<u32>)) {
         let block = self.row.block;
-        let of_warp = block.warp().reduce(self.weight(cutoff), Add::add);
+        let of_warp = block.warp().reduce(self.own_weight(cutoff), Add::add);
         let warps = block.scan_warps(of_warp, 0.into(), Add::add);
         let point = random.mul_high(warps.total);
         if point < warps.exclusive || point >= warps.inclusive {
@@ -115,31 +90,61 @@ impl Softmax<'_> {
         let point = point - warps.exclusive;
         let blocked = Self {
             row: self.row.blocked(),
-            ..self
+            ..*self
         };
         let lanes = block
             .warp()
-            .scan(blocked.weight(cutoff), 0.into(), Add::add);
+            .scan(blocked.own_weight(cutoff), 0.into(), Add::add);
         if lanes.exclusive <= point && point < lanes.inclusive {
             let start = Var::new(lanes.exclusive);
             let chosen = Var::new(0);
-            blocked.each(cutoff, &|token, _, share| {
-                chosen = (start <= point).select(token, chosen);
-                start += weight_of(share);
+            blocked.each(cutoff, &|token| {
+                chosen = (start <= point).select(token.index, chosen);
+                start += weight_of(token.share);
             });
             choose(chosen.get());
         }
     }
 }
 
-/// What the probabilities that top-p keeps must add up to, and that of a share, among tokens of this
-/// total weight. All add up to about one unit, and so fit 32 bits.
-pub(super) fn nucleus(p: Val<f32>, total: Val<u64>) -> (Val<u32>, impl Fn(Val<f32>) -> Val<u32>) {
-    let factor = UNIT * UNIT / total.cast::<f32>();
-    let goal = (p * UNIT).cast::<u32>().max(1);
-    (goal, move |share: Val<f32>| {
-        share.mul_add(factor, 0.5).cast()
-    })
+/// What top-p keeps.
+#[derive(Clone, Copy)]
+pub(super) struct Nucleus {
+    pub(super) p: Val<f32>,
+    /// The weight of the tokens that it chooses among, or 0 if that is yet to be found.
+    pub(super) total: Val<u64>,
+}
+
+impl Nucleus {
+    pub(super) fn is_partial(&self) -> Val<bool> {
+        self.p.lt(1.0)
+    }
+
+    /// What the probabilities that it keeps must add up to, and that of a share. All add up to about
+    /// one unit, and so fit 32 bits.
+    #[device]
+    pub(super) fn goal(
+        &self,
+        find_total: &dyn Fn() -> Val<u64>,
+    ) -> (Val<u32>, impl Fn(Val<f32>) -> Val<u32> + use<>) {
+        let total = if self.total == 0 {
+            find_total()
+        } else {
+            self.total
+        };
+        let factor = UNIT * UNIT / total.cast::<f32>();
+        let goal = (self.p * UNIT).cast::<u32>().max(1);
+        (goal, move |share: Val<f32>| {
+            share.mul_add(factor, 0.5).cast()
+        })
+    }
+
+    /// Whether tokens whose shares add up to this surely hold it all, however those are rounded.
+    pub(super) fn is_within(&self, mass: Val<f32>) -> Val<bool> {
+        const MARGIN: f32 = 1e-4;
+        let needed = (self.p + MARGIN) * self.total.cast::<f32>();
+        self.is_partial() & (mass * UNIT).gt(needed)
+    }
 }
 
 pub(super) fn weight_of(share: Val<f32>) -> Val<u64> {
