@@ -18,6 +18,9 @@ use crate::source::{Input, Output};
 use crate::types::with_type;
 use crate::{Activation, Launcher, Real, Sink, Source};
 
+/// Where the parameters' gradients take a second pass anyway, a longer line gains nothing by being held.
+const LONG_LINE: usize = 4096;
+
 /// Where the gradients go.
 #[must_use]
 pub struct Gradients<'a, T> {
@@ -143,6 +146,8 @@ impl Kernels {
                 self.by_line.launch_parts(launcher, problem, 1)
             } else if let Some(count) = partial_sums.filter(|_| is_by_column) {
                 self.in_one_pass(launcher, &lines, &slots, &parameters, count)
+            } else if problem.width() > LONG_LINE {
+                self.in_passes(launcher, &lines, &slots, &parameters)
             } else {
                 self.by_lines(launcher, &lines, &slots, &parameters, is_in_place)
             }
@@ -263,8 +268,10 @@ impl Kernels {
                 self.comoments
                     .launch(launcher, shape, line, &inputs, &outputs)?;
                 if has_parameters {
-                    self.sums
-                        .launch(launcher, shape, unweighted, &slots[..WEIGHT], parameters)?;
+                    let inputs = &slots[..COMOMENTS];
+                    return self
+                        .by_column
+                        .launch(launcher, shape, unweighted, inputs, parameters);
                 }
             }
             Kind::Group(_) => {

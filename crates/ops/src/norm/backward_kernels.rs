@@ -41,6 +41,9 @@ pub(super) struct Kernels {
     /// From the comoments of a group's channels, gives each its statistics and its projections.
     pub(super) by_group: RowKernel,
     pub(super) by_element: SecondPass,
+    /// The same while it sums the parameters' gradients down the columns. Its inputs are the slots
+    /// before `COMOMENTS`.
+    pub(super) by_column: Reducer,
     /// Sums the parameters' gradients, from the slots before `WEIGHT`. Without statistics, the first
     /// two are earlier such sums.
     pub(super) sums: Reducer,
@@ -48,19 +51,22 @@ pub(super) struct Kernels {
 
 impl Kernels {
     pub(super) fn new<W: Float>(norm: Norm, device: &Device) -> Self {
-        let passes = |pressure, inputs, body: fn(Norm, &Row)| {
-            RowKernel::new(NAME, device, Mode::Passes(pressure), inputs, move |row| {
-                body(norm, row)
-            })
-        };
+        let pressure = Pressure::High;
         Self {
             norm,
             wide: W::TYPE,
-            by_line: passes(Pressure::High, 2, by_line::<W>),
+            by_line: RowKernel::filling(NAME, device, pressure, 2, move |row| {
+                by_line::<W>(norm, row)
+            }),
             comoments: Reducer::new(NAME, device, [2, OUT], comoments::<W>(norm)),
-            by_group: passes(Pressure::High, 0, by_group::<W>),
-            by_element: SecondPass::new(NAME, device, 2, move |row| by_element::<W>(norm, row)),
-            sums: Reducer::new(NAME, device, [2, WEIGHT], sums::<W>(norm)),
+            by_group: RowKernel::new(NAME, device, Mode::Passes(pressure), 0, move |row| {
+                by_group::<W>(norm, row)
+            }),
+            by_element: SecondPass::new(NAME, device, 2, move |row| {
+                row.each(|item| write_gradient::<W>(norm, item))
+            }),
+            by_column: Reducer::new(NAME, device, [2, COMOMENTS], sums::<W>(norm, true)),
+            sums: Reducer::new(NAME, device, [2, WEIGHT], sums::<W>(norm, false)),
         }
     }
 }
@@ -157,21 +163,22 @@ fn by_group<W: Float>(norm: Norm, row: &Row) {
     });
 }
 
-fn by_element<W: Float>(norm: Norm, row: &Row) {
-    row.each(|item| {
-        let project =
-            |of| project::<W>(norm, item, of, item.get(STATISTICS), item.get(PROJECTIONS));
-        // Batch norm's weight is the same all along a line, so its projections have none.
-        let result = match norm.kind {
-            Kind::Batch => weighted(item, project(item.read(GRADIENT))),
-            _ => project(weighted(item, item.read(GRADIENT))),
-        };
-        item.write(OUT, result);
-    });
+/// Writes an element's gradient, from its line's statistics and projections.
+fn write_gradient<W: Float>(norm: Norm, item: Item) {
+    let project = |of| project::<W>(norm, item, of, item.get(STATISTICS), item.get(PROJECTIONS));
+    // Batch norm's weight is the same all along a line, so its projections have none.
+    let result = match norm.kind {
+        Kind::Batch => weighted(item, project(item.read(GRADIENT))),
+        _ => project(weighted(item, item.read(GRADIENT))),
+    };
+    item.write(OUT, result);
 }
 
-fn sums<W: Float>(norm: Norm) -> Box<Steps<(Val<W>, Val<W>)>> {
+fn sums<W: Float>(norm: Norm, writes_gradient: bool) -> Box<Steps<(Val<W>, Val<W>)>> {
     let terms = move |item: Item| {
+        if writes_gradient {
+            write_gradient::<W>(norm, item);
+        }
         let (x, gradient) = (item.read::<W>(X), item.read::<W>(GRADIENT));
         match item.optional::<W>(STATISTICS) {
             Some(_) => (

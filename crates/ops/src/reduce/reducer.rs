@@ -176,15 +176,20 @@ fn reduce_elements(steps: &dyn AnyReduction, group: &RowGroup, slots: usize) {
     };
     let words = monoid.identity.len();
     let totals = group.reduce(group.all(), &monoid, &of_run);
-    for (row, total) in group.rows().zip(totals.chunks(words)) {
+    let rows = || group.rows().zip(totals.chunks(words));
+    for (row, total) in rows() {
         if let Some((_, is_right)) = abridge(total) {
             row.retry_if(row.any(!is_right));
         }
-        match row.has(slots) {
-            true => row.set_words(slots, row.part(), total),
-            false => steps.finish(&row, slots + words, total),
-        }
     }
+    group.in_first_thread(&|| {
+        for (row, total) in rows() {
+            match row.has(slots) {
+                true => row.set_words(slots, row.part(), total),
+                false => steps.finish(&row, slots + words, total),
+            }
+        }
+    });
 }
 
 /// The second kernel.
@@ -196,9 +201,11 @@ fn reduce_states(steps: &dyn AnyReduction, group: &RowGroup) {
     let types = steps.state();
     let of_run = |items: &[Item]| monoid.of_items(items, &|item| item.words(0, &types));
     let totals = group.reduce(group.all(), &monoid, &of_run);
-    for (row, total) in group.rows().zip(totals.chunks(types.len())) {
-        steps.finish(&row, types.len(), total);
-    }
+    group.in_first_thread(&|| {
+        for (row, total) in group.rows().zip(totals.chunks(types.len())) {
+            steps.finish(&row, types.len(), total);
+        }
+    });
 }
 
 /// Cuts lines that are too long for one launch.

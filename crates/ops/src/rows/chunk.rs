@@ -141,6 +141,9 @@ impl<'a> Chunk<'a> {
 
     /// A slot's elements, by their place along its free axis, their row, and their column.
     pub(super) fn view<T: Element>(&self, slot: usize) -> InOut<T, 3> {
+        if let Some(tile) = &self.slot(slot).tile {
+            return tile.chunk(self.address(slot), self.width).typed();
+        }
         let shape = [
             self.slot(slot).free_extent,
             self.height().into(),

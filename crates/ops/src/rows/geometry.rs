@@ -6,8 +6,8 @@ use warploom_runtime::lang::ir::Type;
 use super::{Operand, Problem};
 
 const VECTOR_BYTES: usize = 16;
-const SECTOR_BYTES: usize = 32;
-const LINE_BYTES: u32 = 128;
+pub(super) const SECTOR_BYTES: usize = 32;
+pub(super) const LINE_BYTES: u32 = 128;
 /// From this width on it pays to take the unaligned ends of a line apart, and the rest in vectors.
 const PEEL_WIDTH: usize = 512;
 
@@ -59,6 +59,8 @@ pub(super) struct OperandClass {
     pub(super) is_per_row: bool,
     pub(super) has_free_axis: bool,
     pub(super) chooser: Option<usize>,
+    /// If it is [staged](super::staging), the elements of the vectors in which it is copied.
+    pub(super) staged_vector: Option<u32>,
 }
 
 /// All that decides a kernel's code, the operator's closure aside.
@@ -87,10 +89,14 @@ pub(super) struct Geometry {
     /// from the line's end.
     pub(super) is_ordered: bool,
     pub(super) is_reversed: bool,
+    /// Whether each thread's chunks are consecutive too, as they can be where its neighbours' rows fill
+    /// a sector.
+    pub(super) is_blocked: bool,
     /// See [`Problem::first_sum`]. A block with such slots takes rows in a loop.
     pub(super) first_sum: Option<usize>,
-    /// Whether a reduction that streams has a loop over whole spans, and takes the rest apart.
-    pub(super) peels_last_span: bool,
+    /// Whether it is one pass that reduces. If that streams, it has a loop over whole spans, and takes the
+    /// rest apart.
+    pub(super) is_reduction: bool,
     /// Whether vectors start where the lead is aligned, which leaves single elements at both ends.
     pub(super) peels: bool,
     /// Whether a line is too long to hold, so that each pass loops over it.
@@ -100,6 +106,35 @@ pub(super) struct Geometry {
 }
 
 impl Geometry {
+    /// All of one that follows from a problem. A pass that streams may take up to so many rows `together`.
+    pub(super) fn of(problem: &Problem, mode: Mode, is_tiled: bool, together: usize) -> Self {
+        let across_rows = !is_tiled && mode != Mode::Pointwise && problem.lies_across_rows();
+        let (chunk, peels) = match across_rows {
+            true => ([rows_of_vector(problem, mode, together), 1], false),
+            false => choose_chunk(problem, mode, is_tiled),
+        };
+        let is_ordered = mode == Mode::Ordered;
+        let bytes_across = problem.rows_per_block(mode) * problem.lead_bytes();
+        let mut geometry = Self {
+            axes: [problem.row_axes, problem.shape.len() - problem.row_axes],
+            lead: problem.lead,
+            chunk: chunk.map(|side| side as u32),
+            is_tiled,
+            across_rows,
+            is_ordered,
+            is_reversed: problem.is_reversed,
+            is_blocked: is_ordered && bytes_across >= SECTOR_BYTES,
+            first_sum: problem.first_sum,
+            is_reduction: mode == Mode::Parts,
+            peels,
+            ..Self::default()
+        };
+        let class = |operand| classify(problem, operand, &geometry);
+        let classes = problem.slots.iter().map(|slot| slot.as_ref().map(class));
+        geometry.classes = classes.collect();
+        geometry
+    }
+
     /// The elements of a line that its threads have at once.
     pub(super) fn span(&self) -> u32 {
         self.chunk[1] * self.chunks * self.threads * self.cluster
@@ -108,6 +143,16 @@ impl Geometry {
     /// Whether each part of a line [looks back](super::RowGroup::look_back) at the earlier ones.
     pub(super) fn is_chained(&self) -> bool {
         self.is_ordered && self.has_parts
+    }
+
+    /// Whether a reduction that streams takes a thread's elements of a line in runs.
+    pub(super) fn has_runs(&self) -> bool {
+        self.is_reduction && self.chunk[1] == 1 && self.axes[1] == 1
+    }
+
+    pub(super) fn is_staged(&self) -> bool {
+        let mut classes = self.classes.iter().flatten();
+        classes.any(|class| class.staged_vector.is_some())
     }
 
     /// Whether a chunk may reach past the last row. Its rows then share only what repeats.
@@ -227,8 +272,22 @@ fn rows_that_share(problem: &Problem) -> usize {
     }
 }
 
+/// The rows of a chunk, where lines lie across them.
+fn rows_of_vector(problem: &Problem, mode: Mode, together: usize) -> usize {
+    let most = match mode {
+        // Each row has exchanges of its own, so it takes more only where a thread holds lines whole.
+        Mode::Passes(_) => {
+            let operands = problem.slots.iter().flatten();
+            let narrowest = operands.map(|operand| operand.ty.bytes() as usize).min();
+            (32 / problem.width().next_power_of_two()).max(4 / narrowest.unwrap_or(4))
+        }
+        _ => together,
+    };
+    widest_aligned(problem, problem.row_axes - 1).min(most.max(1))
+}
+
 /// The largest chunk that the operands with the most data allow, and whether it takes peeling.
-pub(super) fn choose_chunk(problem: &Problem, mode: Mode, is_tiled: bool) -> ([usize; 2], bool) {
+fn choose_chunk(problem: &Problem, mode: Mode, is_tiled: bool) -> ([usize; 2], bool) {
     let line = problem.shape.len() - 1;
     let width = widest_aligned(problem, line);
     if is_tiled {
@@ -256,7 +315,7 @@ pub(super) fn choose_chunk(problem: &Problem, mode: Mode, is_tiled: bool) -> ([u
     ([height, if peels { best } else { width }], peels)
 }
 
-pub(super) fn classify(problem: &Problem, operand: &Operand, geometry: &Geometry) -> OperandClass {
+fn classify(problem: &Problem, operand: &Operand, geometry: &Geometry) -> OperandClass {
     let Geometry {
         is_tiled, peels, ..
     } = *geometry;
@@ -290,5 +349,6 @@ pub(super) fn classify(problem: &Problem, operand: &Operand, geometry: &Geometry
         is_per_row,
         has_free_axis,
         chooser: operand.chooser,
+        staged_vector: None,
     }
 }

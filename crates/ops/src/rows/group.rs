@@ -1,20 +1,15 @@
-//! The neighbouring rows that a thread has together, and the passes over them. Where rows are nearer
+//! The neighbouring rows that a thread has together, and the loops over their chunks. Where rows are nearer
 //! in memory than the elements of a line, one vector holds an element of each.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
-use warploom_runtime::lang::{DeviceIterator, Val, Vars, WARP, cluster_rank, range};
+use warploom_runtime::lang::{DeviceIterator, Val, WARP, cluster_rank, range, when};
 
+use super::Row;
 use super::chunk::Chunk;
 use super::geometry::Geometry;
 use super::kernel::{Context, Slot, advance, coordinates};
-use super::{Item, Monoid, Row, Word, Words};
-
-/// It is given an element, what comes before it, and its own value.
-type ScanVisitor<'a> = dyn Fn(Item, &[Word], &[Word]) + 'a;
-/// The combination of a *run*: some evenly spaced elements of a line, in their order.
-pub(crate) type RunValue<'a> = dyn Fn(&[Item]) -> Words + 'a;
 
 /// The lines of a chunk's rows, or one part of each, shared by some threads.
 pub(crate) struct RowGroup<'a> {
@@ -62,7 +57,11 @@ impl<'a> RowGroup<'a> {
             false => true.into(),
         };
         let rows = Vec::from_iter((0..retry.map_or(height, |_| 1)).map(has_row));
-        let origin = |slot: &Slot| advance(slot.address, &at, &slot.strides);
+        let in_block = number % (geometry.rows * geometry.repeats);
+        let origin = |slot: &Slot| match slot.tile {
+            Some(_) => (in_block * context.width * slot.class.ty.bytes()).cast(),
+            None => advance(slot.address, &at, &slot.strides),
+        };
         let origins = context.slots.iter().map(|slot| slot.as_ref().map(origin));
         let origins = Vec::from_iter(origins.map(Option::unwrap_or_default));
         let own = Chunk::of_rows(context, origins.clone(), rows, exists);
@@ -126,7 +125,7 @@ impl<'a> RowGroup<'a> {
             is_retry: retry.is_some(),
         };
         if streamed.is_none() {
-            let chunks = group.chunks(0.into(), geometry.chunks, false);
+            let chunks = group.chunks(0.into(), geometry.chunks, None);
             group
                 .held
                 .extend(chunks.into_iter().chain(group.last.take()));
@@ -143,8 +142,14 @@ impl<'a> RowGroup<'a> {
         self.all().map(|index| Row { group: self, index })
     }
 
-    /// So many chunks of this thread, of the span at `offset`, which may be known to be whole.
-    fn chunks(&self, offset: Val<u32>, count: u32, is_whole: bool) -> Vec<Chunk<'a>> {
+    /// So many chunks of this thread, of the span at `offset`, and whether they are present, if
+    /// that is known to be the same for all.
+    fn chunks(
+        &self,
+        offset: Val<u32>,
+        count: u32,
+        are_present: Option<Val<bool>>,
+    ) -> Vec<Chunk<'a>> {
         let geometry = self.context.geometry;
         let vector = geometry.chunk[1];
         // Counted in vectors, the last coordinate stays a known multiple of one.
@@ -154,6 +159,7 @@ impl<'a> RowGroup<'a> {
         let lanes = geometry.threads * geometry.cluster / self.context.row_threads().warps();
         let chunk = |index: u32| {
             let in_span = match geometry.is_ordered {
+                true if geometry.is_blocked => self.thread * count + index,
                 true => (self.thread / lanes * count + index) * lanes + self.thread % lanes,
                 false => self.thread + index * geometry.threads * geometry.cluster,
             };
@@ -167,7 +173,7 @@ impl<'a> RowGroup<'a> {
                 at = coordinates((self.first + place) / vector, &extents);
                 at[last] = at[last] * vector;
             }
-            let present = in_order.lt(self.count) | is_whole;
+            let present = are_present.unwrap_or_else(|| in_order.lt(self.count));
             let addresses = self.context.along(&self.starts, &at);
             self.own
                 .along_line(addresses, self.first + place, vector, present)
@@ -181,17 +187,21 @@ impl<'a> RowGroup<'a> {
         geometry.span() / geometry.chunks * chunks
     }
 
-    fn visit_span(&self, offset: Val<u32>, count: u32, is_whole: bool, visit: &dyn Fn(&[Chunk])) {
-        let chunks = self.chunks(offset, count, is_whole);
-        if self.context.geometry.is_ordered {
-            // Its threads meet in each span, and no load is then on its way.
-            let next = self.chunks(offset + self.span(count), count, false);
-            next.iter().for_each(Chunk::prefetch);
-        }
-        visit(&chunks);
-        for chunk in &chunks {
+    fn visit_and_flush(&self, chunks: &[Chunk], visit: &dyn Fn(&[Chunk])) {
+        visit(chunks);
+        for chunk in chunks {
             chunk.flush(&self.are_kept.borrow());
         }
+    }
+
+    fn visit_span(&self, offset: Val<u32>, count: u32, is_whole: bool, visit: &dyn Fn(&[Chunk])) {
+        let chunks = self.chunks(offset, count, is_whole.then(|| true.into()));
+        if self.context.geometry.is_ordered {
+            // Its threads meet in each span, and no load is then on its way.
+            let next = self.chunks(offset + self.span(count), count, None);
+            next.iter().for_each(Chunk::prefetch);
+        }
+        self.visit_and_flush(&chunks, visit);
     }
 
     /// Calls `visit` with the chunks that are held, and then, if it streams, with those of each
@@ -213,12 +223,15 @@ impl<'a> RowGroup<'a> {
 
     /// The same for a `visit` that meets no other thread. Whole spans may have a loop of their own,
     /// with no test of a chunk's presence.
-    fn independent_spans(&self, visit: &dyn Fn(&[Chunk])) {
-        let is_apart = self.context.geometry.peels_last_span && !self.is_retry;
+    pub(super) fn independent_spans(&self, visit: &dyn Fn(&[Chunk])) {
+        let is_apart = self.context.geometry.is_reduction && !self.is_retry;
         let Some(count) = self.streamed.filter(|_| is_apart) else {
             return self.spans(visit);
         };
         visit(&self.held);
+        if self.context.geometry.has_runs() {
+            return self.runs(count, visit);
+        }
         let span = self.span(count);
         let whole = self.count / span * span;
         range(0, whole)
@@ -231,107 +244,31 @@ impl<'a> RowGroup<'a> {
             .for_each(|offset| self.visit_span(offset, few, false, visit));
     }
 
+    /// Visits this thread's elements in runs of so many, and then the rest all at once, in runs of powers
+    /// of two.
+    fn runs(&self, count: u32, visit: &dyn Fn(&[Chunk])) {
+        let step = self.span(1);
+        let own = (self.count + (step - 1) - self.thread) / step;
+        let whole = own / count * count;
+        range(0, whole * step)
+            .step_by(self.span(count))
+            .for_each(|offset| self.visit_span(offset, count, true, visit));
+        let rest = own - whole;
+        let run = |bit: u32| {
+            let length = 1 << bit;
+            let first = whole + (rest & !(2 * length - 1));
+            self.chunks(first * step, length, Some((rest & length).ne(0)))
+        };
+        let bits = 0..count.next_power_of_two().ilog2();
+        when(rest.ne(0), || {
+            self.visit_and_flush(&Vec::from_iter(bits.clone().rev().flat_map(run)), visit)
+        });
+    }
+
     pub(super) fn flush(&self) {
         for chunk in self.held.iter().chain(&self.last).chain([&self.own]) {
             chunk.flush(&self.are_kept.borrow());
         }
-    }
-
-    /// [`Row::reduce`] of some rows in one pass. It gives their results one after another.
-    pub(crate) fn reduce(&self, rows: Range<u32>, monoid: &Monoid, value: &RunValue) -> Words {
-        let of_rows = monoid.repeated(rows.len());
-        let of_warp = self.reduce_in_warp(rows, monoid, value);
-        let threads = self.context.row_threads();
-        threads.reduce_warps(of_warp, |a, b| of_rows.combine(&a, &b))
-    }
-
-    /// Likewise [`Row::reduce_in_warp`].
-    pub(super) fn reduce_in_warp(
-        &self,
-        rows: Range<u32>,
-        monoid: &Monoid,
-        value: &RunValue,
-    ) -> Words {
-        let geometry = self.context.geometry;
-        let monoid = monoid.repeated(rows.len());
-        let of_run = |run: &[Chunk]| {
-            let items = |row| Vec::from_iter(run.iter().flat_map(|chunk| chunk.items(row)));
-            let own = Vec::from_iter(rows.clone().flat_map(|row| value(&items(row))));
-            run[0].present.select_parts(own, monoid.identity.clone())
-        };
-        let total = Vars::new(monoid.identity.clone());
-        self.independent_spans(&|chunks| {
-            let Some(first) = chunks.first() else { return };
-            let is_one_run = first.present.constant() == Some(true)
-                && geometry.chunk[1] == 1
-                && geometry.axes[1] == 1;
-            let runs = chunks.chunks(if is_one_run { chunks.len() } else { 1 });
-            let of_span = monoid.tree(&Vec::from_iter(runs.map(of_run)));
-            total.set(monoid.combine(&total.get(), &of_span));
-        });
-        let warp = self.context.row_threads().warp();
-        warp.reduce(total.get(), |a, b| monoid.combine(&a, &b))
-    }
-
-    /// Likewise [`Row::scan`], from the `starts` of those rows.
-    pub(crate) fn scan(
-        &self,
-        rows: Range<u32>,
-        starts: Words,
-        monoid: &Monoid,
-        value: &dyn Fn(Item) -> Words,
-        visit: &ScanVisitor,
-    ) {
-        let of_rows = monoid.repeated(rows.len());
-        let carried = Vars::new(starts);
-        let threads = self.context.row_threads();
-        let combine = |a: Words, b: Words| of_rows.combine(&a, &b);
-        let identity = || of_rows.identity.clone();
-        let of_chunk = |chunk: &Chunk| {
-            let of_row = |row| monoid.tree(&Vec::from_iter(self.in_order(chunk, row).map(value)));
-            let own = Vec::from_iter(rows.clone().flat_map(of_row));
-            chunk.present.select_parts(own, identity())
-        };
-        self.spans(&|chunks| {
-            if chunks.is_empty() {
-                return;
-            }
-            // A warp's chunks are consecutive, so the warps meet only once.
-            let mut before = carried.get();
-            if threads.warps() > 1 {
-                let own = of_rows.tree(&Vec::from_iter(chunks.iter().map(of_chunk)));
-                let of_warp = threads.warp().reduce(own, combine);
-                let warps = threads.scan_warps(of_warp, identity(), combine);
-                self.context.end_exchanges();
-                carried.set(combine(before.clone(), warps.total));
-                before = combine(before, warps.exclusive);
-            }
-            for chunk in chunks {
-                let lanes = threads.warp().scan(of_chunk(chunk), identity(), combine);
-                let starts = combine(before.clone(), lanes.exclusive);
-                for (row, start) in rows.clone().zip(starts.chunks(monoid.identity.len())) {
-                    self.in_order(chunk, row)
-                        .fold(start.to_vec(), |before, item| {
-                            let own = value(item);
-                            visit(item, &before, &own);
-                            monoid.combine(&before, &own)
-                        });
-                }
-                before = combine(before, lanes.total);
-            }
-            if threads.warps() == 1 {
-                carried.set(before);
-            }
-        });
-    }
-
-    /// The elements of one of a chunk's rows, as an ordered pass meets them.
-    fn in_order<'c>(&self, chunk: &'c Chunk, row: u32) -> impl Iterator<Item = Item<'c>> {
-        let mut items = Vec::from_iter(chunk.items(row));
-        if self.context.geometry.is_reversed {
-            items.reverse();
-        }
-        items.into_iter()
     }
 }
 

@@ -8,6 +8,7 @@ use warploom_runtime::{Binder, Result};
 
 use super::geometry::{Geometry, OperandClass, Step};
 use super::operator::Body;
+use super::staging::Tile;
 use super::sums::Sums;
 use super::{MAX_LINE, Problem, RowGroup, take_ticket};
 
@@ -23,6 +24,8 @@ pub(super) struct Slot {
     pub(super) free_stride: Val<u64>,
     /// What the address of each of its chunks is a multiple of.
     pub(super) alignment: u64,
+    /// If it is staged. Its addresses then count from the start of that.
+    pub(super) tile: Option<Tile>,
 }
 
 /// What a thread knows of the launch, and of its own place in it.
@@ -122,10 +125,9 @@ impl Slot {
         } else {
             alignment
         } - 1);
-        let (address, free_extent) = (
-            Val::<u64>::declare(name) & mask,
-            Val::<u32>::declare(&format!("{name}.extent")),
-        );
+        let address = Val::<u64>::declare(name);
+        let tile = Tile::new(class, geometry, address);
+        let free_extent = Val::<u32>::declare(&format!("{name}.extent"));
         let mut strides: Vec<_> = (0..=row_axes + line_axes)
             .map(|axis| Val::<u64>::declare(&format!("{name}.strides[{axis}]")))
             .collect();
@@ -151,7 +153,8 @@ impl Slot {
         };
         Self {
             class,
-            address,
+            address: address & mask,
+            tile,
             strides,
             free_extent,
             free_stride,
@@ -306,6 +309,9 @@ pub(super) fn trace(
             retry(&context, own, |repeat| number(block, repeat), body);
         };
         if geometry.first_sum.is_none() {
+            let first_row = (place[0].min(blocks) * per_block).min(total);
+            let own_rows = (total - first_row).min(per_block);
+            context.copy_tiles(first_row, own_rows, false);
             let own = groups_of(place);
             if geometry.is_chained() {
                 // Memory then stays busy while the parts wait for one another.
@@ -314,7 +320,8 @@ pub(super) fn trace(
                 });
             }
             await_cluster_start();
-            return work(place[0], &own);
+            work(place[0], &own);
+            return context.copy_tiles(first_row, own_rows, true);
         }
         await_cluster_start();
         range(index, blocks)

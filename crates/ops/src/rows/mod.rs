@@ -32,11 +32,15 @@ mod config;
 mod exchange;
 mod geometry;
 mod group;
+mod heuristic;
 mod kernel;
 mod look_back;
 mod operator;
 mod problem;
+mod reduce;
 mod row;
+mod scan;
+mod staging;
 mod sums;
 mod values;
 

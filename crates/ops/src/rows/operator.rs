@@ -5,11 +5,28 @@ use warploom_runtime::{Device, Result, Stream, ensure};
 
 use super::capacity::{partial_sums, stays_on_chip};
 use super::class::{Limits, RowClass};
-use super::{Axes, MAX_LINE, Mode, Operand, Problem, Row, RowConfig, RowGroup, kernel};
+use super::{Axes, MAX_LINE, Mode, Operand, Pressure, Problem, Row, RowConfig, RowGroup, kernel};
 use crate::{Launcher, Operator, Plan, WorkspaceRef};
 
 /// What an operator does with a thread's rows.
 pub(super) type Body = dyn Fn(&RowGroup) + Send + Sync;
+
+fn by_rows(body: impl Fn(&Row) + Send + Sync + 'static) -> Box<Body> {
+    Box::new(move |group| group.rows().for_each(|row| body(&row)))
+}
+
+impl Limits {
+    /// Those of any closure over one row.
+    fn of(device: &Device, mode: Mode) -> Self {
+        Self {
+            together: 1,
+            min_threads: 1,
+            max_cluster: device.target().max_cluster() as usize,
+            fills_outputs: false,
+            is_batch_invariant: matches!(mode, Mode::Passes(_) | Mode::Ordered),
+        }
+    }
+}
 
 /// The plan of a closure over one row. It has a kernel for each layout and class of sizes that it
 /// has met.
@@ -133,11 +150,35 @@ impl RowKernel {
         inputs: usize,
         body: impl Fn(&Row) + Send + Sync + 'static,
     ) -> Self {
-        let body = move |group: &RowGroup| group.rows().for_each(|row| body(&row));
-        Self::of_groups(name, device, mode, [inputs, 1], Box::new(body))
+        Self::with_limits(
+            name,
+            device,
+            mode,
+            inputs,
+            Limits::of(device, mode),
+            by_rows(body),
+        )
     }
 
-    /// One whose `body` passes over up to so many rows `together`: a power of two.
+    /// One of several passes that [fills its outputs](Limits::fills_outputs).
+    pub(crate) fn filling(
+        name: &'static str,
+        device: &Device,
+        pressure: Pressure,
+        inputs: usize,
+        body: impl Fn(&Row) + Send + Sync + 'static,
+    ) -> Self {
+        Self::of_groups(
+            name,
+            device,
+            Mode::Passes(pressure),
+            [inputs, 1],
+            by_rows(body),
+        )
+    }
+
+    /// One whose `body` passes over up to so many rows `together`: a power of two. Unless it reduces, it
+    /// fills its outputs too.
     pub(crate) fn of_groups(
         name: &'static str,
         device: &Device,
@@ -147,13 +188,14 @@ impl RowKernel {
     ) -> Self {
         let limits = Limits {
             together,
-            min_threads: 1,
-            max_cluster: device.target().max_cluster() as usize,
+            fills_outputs: mode != Mode::Parts,
+            ..Limits::of(device, mode)
         };
         Self::with_limits(name, device, mode, inputs, limits, body)
     }
 
-    /// One whose rows each have at least so many [threads](Row::threads), all in one block.
+    /// One whose rows each have at least so many [threads](Row::threads), all in one block, and
+    /// which rounds nothing.
     pub(crate) fn in_blocks(
         name: &'static str,
         device: &Device,
@@ -161,13 +203,13 @@ impl RowKernel {
         [inputs, min_threads]: [usize; 2],
         body: impl Fn(&Row) + Send + Sync + 'static,
     ) -> Self {
-        let body = move |group: &RowGroup| group.rows().for_each(|row| body(&row));
         let limits = Limits {
-            together: 1,
             min_threads,
             max_cluster: 1,
+            is_batch_invariant: false,
+            ..Limits::of(device, mode)
         };
-        Self::with_limits(name, device, mode, inputs, limits, Box::new(body))
+        Self::with_limits(name, device, mode, inputs, limits, by_rows(body))
     }
 
     fn with_limits(

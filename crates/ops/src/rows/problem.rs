@@ -213,6 +213,12 @@ impl<'a> Problem<'a> {
         lead.map_or(4, |lead| lead.ty.bytes() as usize)
     }
 
+    /// Whether an output has the line's axes.
+    pub(super) fn writes_lines(&self) -> bool {
+        let mut outputs = self.slots.iter().flatten().filter(|it| it.is_written);
+        outputs.any(|output| self.steps(output)[1] != 0)
+    }
+
     /// The rows that a block takes side by side, if they are long.
     pub(crate) fn rows_per_block(&self, mode: Mode) -> usize {
         match self.lies_across_rows() {

@@ -67,13 +67,16 @@ impl Row<'_> {
     }
 
     /// The first half of [`Self::reduce`]: it covers this warp's elements, and waits for no other
-    /// warp.
+    /// warp. Where lines lie across rows, a warp has so few of those that this is all of it.
     pub fn reduce_in_warp<V: Values>(
         &self,
         identity: V,
         combine: impl Fn(V, V) -> V,
         value: impl Fn(Item) -> V,
     ) -> V {
+        if self.context().geometry.across_rows {
+            return self.reduce(identity, combine, value);
+        }
         let monoid = Monoid::new(identity, combine);
         let of_run = |items: &[Item]| monoid.of_items(items, &|item| value(item).words());
         V::of(&self.group.reduce_in_warp(self.alone(), &monoid, &of_run))
@@ -99,11 +102,11 @@ impl Row<'_> {
         total.get()
     }
 
-    /// The second half, which a row of one warp does not have.
+    /// The second half, if there is one.
     pub fn across_warps<V: Values>(&self, of_warp: V, combine: impl Fn(V, V) -> V) -> Option<V> {
         let threads = self.context().row_threads();
         let monoid = Monoid::new(of_warp, combine);
-        (threads.warps() > 1)
+        (threads.warps() > 1 && !self.context().geometry.across_rows)
             .then(|| V::of(&threads.reduce_warps(of_warp.words(), |a, b| monoid.combine(&a, &b))))
     }
 
@@ -206,6 +209,11 @@ impl Row<'_> {
         let own = &self.group.own;
         own.set(slot, self.index, Some(index), &[word], true.into());
         own.flush(&self.group.are_kept.borrow());
+    }
+
+    /// See [`RowGroup::in_first_thread`].
+    pub(crate) fn in_first_thread(&self, finish: &dyn Fn()) {
+        self.group.in_first_thread(finish);
     }
 
     /// The threads that share it.

@@ -8,7 +8,7 @@ use warploom_runtime::{Device, Result, Stream, ensure};
 
 use super::log_sum::{log_sum_exp, log_sum_exp_steps, shift_for};
 use crate::reduce::TwoPass;
-use crate::rows::{Axes, Item, Mode, Operand, Pressure, Row, RowKernel, exp};
+use crate::rows::{Axes, Item, Operand, Pressure, Row, RowKernel, exp};
 use crate::source::{Input, Output};
 use crate::types::with_type;
 use crate::{Real, Sink, Source};
@@ -66,18 +66,19 @@ fn write_gradient<W: Float>(item: Item, (class, of_target, shift, factor): Summa
 }
 
 fn cross_entropy<W: Float>(device: &Device) -> TwoPass {
-    let fused = RowKernel::new(NAME, device, Mode::Passes(Pressure::Usual), 1, |row| {
+    let fused = RowKernel::filling(NAME, device, Pressure::Usual, 1, |row| {
         let target = target::<W>(row, 0);
         let (greatest, log_sum) = log_sum_exp(row);
+        if !row.has(GRADIENT) {
+            return row.in_first_thread(&|| _ = write_loss(row, 0, target, log_sum));
+        }
         let (class, of_target, shift, factor) = write_loss(row, 0, target, log_sum);
         // The exponentials of the sum serve again, with their warp's own shift.
         let factor = factor * exp(greatest - shift);
         let summary = (class, of_target, shift_for(greatest), factor);
-        if row.has(GRADIENT) {
-            // In place, one lane overwrites the logit that all have picked. Shuffles order no memory.
-            sync_warp();
-            row.each(|item| write_gradient(item, summary));
-        }
+        // In place, one lane overwrites the logit that all have picked. Shuffles order no memory.
+        sync_warp();
+        row.each(|item| write_gradient(item, summary));
     });
     let steps = log_sum_exp_steps::<W>(|row, first, log_sum| {
         let summary = write_loss(row, first, target(row, first), log_sum);

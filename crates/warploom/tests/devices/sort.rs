@@ -299,6 +299,8 @@ fn a_small_k_is_found_among_any_ties_and_on_any_axis(device: &Device) -> Outcome
         // Passes over registers, one shortlist, and two or three in turn, along rows and down columns.
         let cases = [
             ([70, 6], 1, 2),
+            ([4099, 11], 1, 3),
+            ([9, 200], 1, 13),
             ([40, 70], 0, 7),
             ([70, 264], 1, 3),
             ([3, 9000], 1, 128),

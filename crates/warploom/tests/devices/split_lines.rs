@@ -1,5 +1,5 @@
 //! Row operators on lines that no block holds: long ones, those that lie across rows, and those in
-//! short pieces.
+//! short pieces. And on lines so short that a block stages its rows.
 
 use fastrand::Rng;
 use warploom::ops::InPlace;
@@ -27,6 +27,8 @@ pub fn add(suite: &mut Suite) {
         norms_and_their_gradients_take_any_line,
         one_huge_channel_leaves_its_neighbours_alone,
         prefix_sums_of_unaligned_lines_go_either_way,
+        many_short_lines_need_no_alignment,
+        a_lines_bits_do_not_depend_on_the_number_of_rows,
     );
     add!(
         suite.targets(&[Target::SM_75, Target::SM_90A]),
@@ -241,6 +243,68 @@ fn prefix_sums_of_unaligned_lines_go_either_way(device: &Device) -> Outcome {
     Ok(())
 }
 
+fn many_short_lines_need_no_alignment(device: &Device) -> Outcome {
+    let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(11));
+    // One thread has a line, or two do. The last block is not full, and ends within a vector.
+    for (width, lie) in [
+        (3, Lie::Dense),
+        (8, Lie::Shifted),
+        (10, Lie::Dense),
+        (37, Lie::Shifted),
+    ] {
+        let shape = [3, 1367, width];
+        let lines = lines(shape, &[2]);
+        let mut y = Array::<bf16, 3>::random(stream, shape, lie, 4.0, rng);
+        Softmax::new(device).run(stream, InPlace, 2, y.view_mut())?;
+        y.check(
+            stream,
+            &by_line(&y.values, &lines, softmax),
+            [4e-6, 0.0],
+            shape,
+        );
+
+        let x = Array::<i16, 3>::new(stream, shape, lie, |_| rng.i8(-9..=9).into());
+        let mut sums = Array::<i32, 3>::poisoned(stream, shape, lie);
+        PrefixSum::inclusive(device).run(stream, x.view(), 2, sums.view_mut())?;
+        sums.check(
+            stream,
+            &by_line(&x.values, &lines, running_sums),
+            EXACT,
+            shape,
+        );
+
+        // Some lines need a second try.
+        let x = Array::<f32, 3>::new(stream, shape, lie, |[_, row, column]| {
+            (column as f64 + rng.f64() / 2.0) * if row % 101 == 5 { 1e30 } else { 1.0 }
+        });
+        check_norm(device, (Norm::layer(), 2), &x, &lines)?;
+    }
+    Ok(())
+}
+
+fn a_lines_bits_do_not_depend_on_the_number_of_rows(device: &Device) -> Outcome {
+    let stream = &device.stream()?;
+    let norm = Norm::layer().build::<f32, f32>(device)?;
+    let softmax = Softmax::<f32>::new(device);
+    for (width, many) in [(19, 5000), (2048, 300)] {
+        let first_line = |rows: usize| {
+            let x = Array::random(
+                stream,
+                [rows, width],
+                Lie::Dense,
+                3.0,
+                &mut Rng::with_seed(12),
+            );
+            let mut y = Array::poisoned(stream, x.shape, Lie::Dense);
+            norm.run(stream, x.view(), Extras::new(), y.view_mut())?;
+            softmax.run(stream, InPlace, 1, y.view_mut())?;
+            Ok::<_, warploom::Error>(y.download(stream)[..width].to_vec())
+        };
+        assert_eq!(first_line(1)?, first_line(many)?);
+    }
+    Ok(())
+}
+
 fn a_long_prefix_sum_has_the_same_bits_each_time(device: &Device) -> Outcome {
     let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(9));
     let plan = PrefixSum::<f32>::inclusive(device);
@@ -349,6 +413,8 @@ fn norms_and_their_gradients_take_any_line(device: &Device) -> Outcome {
     let by_group = lines([2, 6555, 4, 10], &[1, 3]);
     let last = Norm::group(4).channel_axis(-1);
     check_norm(device, (last, 2), &random([2, 6555, 40]), &by_group)?;
+    let in_threes = lines([2, 3001, 4, 3], &[1, 3]);
+    check_norm(device, (last, 2), &random([2, 3001, 12]), &in_threes)?;
     let small_images = random([90, 8, 49]);
     let by_channel = lines(small_images.shape, &[0, 2]);
     check_norm(device, (Norm::batch(), 1), &small_images, &by_channel)

@@ -1,5 +1,6 @@
 //! The greatest or least few elements of each line.
 
+mod entry;
 mod one_by_one;
 mod runs;
 mod shortlist;

@@ -9,6 +9,7 @@ use warploom_runtime::lang::{
     when,
 };
 
+use super::entry::Entry;
 use super::runs::{better, worst};
 use super::{BESTS_BY_RANK, RUN_LENGTH, RUNS, RUNS_BY_RANK, X, X_BY_PLACE, choose};
 use crate::rows::{Item, Problem, Row};
@@ -25,31 +26,6 @@ pub(super) fn capacity(most: usize) -> usize {
 /// sectors with so many threads for each.
 pub(super) fn suits(most: usize, lines: &Problem) -> bool {
     lines.width() >= most * (most / 2).max(8) && (most <= 16 || !lines.lies_across_rows())
-}
-
-/// An element's radix key and its place, which order it among the others.
-#[derive(Clone, Copy)]
-struct Entry<K> {
-    key: Val<K>,
-    place: Val<u32>,
-}
-
-impl<K: Integer> Entry<K> {
-    fn last() -> Self {
-        Self {
-            key: Val::from(u64::MAX).cast(),
-            place: u32::MAX.into(),
-        }
-    }
-
-    fn precedes(self, other: Self) -> Val<bool> {
-        if size_of::<K>() == 4 {
-            let [a, b] =
-                [self, other].map(|it| it.key.cast::<u64>() << 32 | it.place.cast::<u64>());
-            return a.lt(b);
-        }
-        self.key.lt(other.key) | self.key.eq(other.key) & self.place.lt(other.place)
-    }
 }
 
 /// An array for each of the block's rows, of which this is the thread's own. Their vectors alternate, so
