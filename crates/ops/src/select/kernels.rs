@@ -10,7 +10,9 @@ use warploom_runtime::lang::{
 };
 
 use super::SelectConfig;
+use crate::operand::VECTOR_BYTES;
 use crate::parameters::Parameters;
+use crate::types::with_type;
 
 /// The elements that a warp takes at a time: a word of bits for each lane.
 pub(super) const STEP: u32 = WARP * u32::BITS;
@@ -55,14 +57,9 @@ pub(super) fn count(parameters: &Parameters, constants: Constants) {
 
     let own = Var::new(0);
     for first in (start..end).step_by(STEP) {
-        let load = |word: u32| mask.load_padded(&[first + lane_index() + word * WARP], 1)[0];
-        let own_word = Var::new(0);
-        for (word, flag) in unroll(Vec::from_iter((0..WARP).map(|word| (word, load(word))))) {
-            let kept = Warp::WHOLE.ballot(flag.to_bits() != 0);
-            own_word = (lane_index() == word).select(kept, own_word);
-        }
-        bits[first / u32::BITS + lane_index()] = own_word.get();
-        own += own_word.get().count_ones();
+        let word = own_word(&mask, first, constants.is_dense);
+        bits[first / u32::BITS + lane_index()] = word;
+        own += word.count_ones();
     }
     let of_warp = own.get().warp_reduce(Add::add);
     let warps = Block::whole()
@@ -74,6 +71,26 @@ pub(super) fn count(parameters: &Parameters, constants: Constants) {
     if thread_index() == 0 {
         totals[block_index()] = warps.total;
     }
+}
+
+/// This lane's word of the bits of the step that starts at `first`.
+#[device]
+fn own_word(mask: &AnyView, first: Val<u32>, is_dense: bool) -> Val<u32> {
+    if is_dense && mask.element().bytes() == 1 {
+        let (head, vectors) = mask.align_to(VECTOR_BYTES);
+        if head == 0 && first + STEP <= vectors.shape()[0] {
+            let flags = vectors.load_padded(&[first + lane_index() * u32::BITS], u32::BITS);
+            let bit = |(bit, flag): (u32, &AnyVal)| (flag.to_bits() != 0).select(1u32 << bit, 0);
+            return (0..).zip(&flags).map(bit).fold(0.into(), Add::add);
+        }
+    }
+    let load = |word: u32| mask.load_padded(&[first + lane_index() + word * WARP], 1)[0];
+    let own = Var::new(0);
+    for (word, flag) in unroll(Vec::from_iter((0..WARP).map(|word| (word, load(word))))) {
+        let kept = Warp::WHOLE.ballot(flag.to_bits() != 0);
+        own = (lane_index() == word).select(kept, own);
+    }
+    own.get()
 }
 
 /// A warp lists the places that a step keeps, and then moves their elements. So its stores are whole,
@@ -92,7 +109,7 @@ pub(super) fn select(parameters: &Parameters, constants: Constants) {
         .config
         .items
         .div_ceil(1 + u32::from(values.is_some() && places.is_some()));
-    let list = shared::<u16, 2>([block_size() / WARP, STEP]);
+    let list = shared::<u16, 2>([block_size() / WARP, STEP + items * WARP]);
     let list: InOut<u16> = list.transform(|layout| layout.freeze(0, warp_index()));
     let word_at = |first: Val<u32>| bits.load_padded(first / u32::BITS + lane_index(), 1)[0];
 
@@ -103,19 +120,23 @@ pub(super) fn select(parameters: &Parameters, constants: Constants) {
     }
     let next = Var::new(before + starts[(block_index(), warp_index())]);
     for first in (start..end).step_by(STEP) {
+        // Wider elements keep memory busy as it is.
+        if let Some(x) = x.as_ref().filter(|x| x.element().bytes() < 8) {
+            prefetch(x, first + lane_index() * u32::BITS, word != 0);
+        }
         let kept = list_places(&list, word.get());
         word = word_at(first + STEP);
         for batch in (lane_index()..kept).step_by(items * WARP) {
             let mut moves = Vec::new();
-            for rank in unroll((0..items).map(|item| batch + item * WARP)) {
-                let is_listed = rank < kept;
-                let place = first + list.load_where(rank % STEP, is_listed).cast::<u32>();
-                let value = x.as_ref().map(|x| x.load_where(&[place], is_listed));
-                moves.push(([is_listed.select(next + rank, u32::MAX)], place, value));
+            for rank in unroll((0..items).map(|item| batch % STEP + item * WARP)) {
+                let place = first + list.load_where(rank, rank < kept).cast::<u32>();
+                let value = x.as_ref().map(|x| x.load_padded(&[place], 1));
+                moves.push((rank, place, value));
             }
-            for (at, place, value) in unroll(moves) {
+            for (rank, place, value) in unroll(moves) {
+                let at = [(rank < kept).select(next + rank, u32::MAX)];
                 if let (Some(values), Some(value)) = (&values, value) {
-                    values.store_clipped(&at, &[value]);
+                    values.store_clipped(&at, &value);
                 }
                 if let Some(places) = &places {
                     places.store_clipped(&at, &[AnyVal::from(place).cast(places.element())]);
@@ -124,6 +145,18 @@ pub(super) fn select(parameters: &Parameters, constants: Constants) {
         }
         next += kept;
         sync_warp();
+    }
+}
+
+/// Asks for the elements of a word of bits to be brought into the L2 cache.
+#[device]
+fn prefetch(x: &AnyView, first: Val<u32>, is_wanted: Val<bool>) {
+    if is_wanted {
+        let row = x.transform(|layout| layout.insert(0));
+        with_type!(x.element(), T: Element => {
+            let row: In<T, 2> = row.typed();
+            row.window((0, first), [1, u32::BITS]).prefetch(0.into(), 1);
+        });
     }
 }
 
