@@ -3,18 +3,22 @@
 use std::marker::PhantomData;
 
 use warploom_runtime::lang::{
-    Float, In, Integer, Out, Val, block_index, device, device_assert, exit, kernel, overlap_launch,
-    set_block, set_grid, target, thread_index, unroll,
+    Float, In, Integer, Out, Val, block_index, device, device_assert, kernel, overlap_launch,
+    set_block, set_grid, shared, sync_block, target, thread_index, unroll,
 };
 use warploom_runtime::{Device, Result, Stream, TensorView, TensorViewMut, ensure};
 
 use super::{Bytes, PANEL_ROWS, Packed, PackedWeights, Panels};
+use crate::operand::VECTOR_BYTES;
 use crate::{Launcher, Operand, Operator, Plan};
 
 const NAME: &str = "dequantize";
 /// The neighbours along a row that a thread decodes, and the threads across a block's rows.
 const VECTOR: u32 = 8;
 const ACROSS: u32 = 16;
+const THREADS: u32 = PANEL_ROWS * ACROSS;
+/// The tile in which a block puts reordered columns back.
+const REORDERED_BYTES: u32 = 32 << 10;
 
 /// Decodes [`PackedWeights`] into `T`s, each rounded once. The rows of several matrices count on from
 /// one to the next, and `I` is the type of indices of rows.
@@ -190,8 +194,8 @@ fn dequantize_rows<T: Float, I: Integer>(
     });
 }
 
-/// `index_of` gives the row of the weights for one of the output. A block takes a panel's worth of
-/// those, so that without indices it uses all the bytes that it reads.
+/// `index_of` gives the row of the weights for one of the output. A block takes a tile of that: unless
+/// the columns are reordered, a panel's worth of rows, so that it uses all the bytes that it reads.
 #[device]
 fn write_rows<T: Float>(
     tensors: Tensors<T>,
@@ -200,7 +204,7 @@ fn write_rows<T: Float>(
     index_of: &dyn Fn(Val<u32>) -> Val<i64>,
 ) {
     let (packed, order, out) = tensors;
-    let [n, k] = format.shape().map(|side| side as u32);
+    let k = format.shape()[1] as u32;
     let panels = format.panels(target());
     let packed = packed.with_extent(2, panels.bytes()).with_aligned_rows(16);
     let out = if is_aligned {
@@ -208,19 +212,73 @@ fn write_rows<T: Float>(
     } else {
         out
     };
+    let size = size_of::<T>() as u32;
+    let is_reordered = panels.encoding.has_group_indices;
+    let width = match is_reordered {
+        true => k.min(REORDERED_BYTES / size),
+        false => ACROSS * VECTOR,
+    };
+    let height = (THREADS * VECTOR).div_ceil(width).min(PANEL_ROWS);
     let [rows, _] = out.shape();
-    let across = k.div_ceil(ACROSS * VECTOR);
-    set_block([PANEL_ROWS * ACROSS]);
-    set_grid([rows.div_ceil(PANEL_ROWS) * across]);
-    let place = block_index() / across * PANEL_ROWS + thread_index() / ACROSS;
-    let column = (block_index() % across * ACROSS + thread_index() % ACROSS) * VECTOR;
+    let across = k.div_ceil(width);
+    set_block([THREADS]);
+    set_grid([rows.div_ceil(height) * across]);
+    let top = block_index() / across * height;
+    let left = block_index() % across * width;
+    // Each thread's stores would have gaps between them otherwise.
+    let is_staged = is_reordered || !is_aligned || size * VECTOR > VECTOR_BYTES;
+    let tile = is_staged.then(|| shared::<T, 2>([height, width]));
 
     // SAFETY: no thread has touched global memory yet.
     unsafe { overlap_launch() };
-    if place >= rows || column >= k {
-        exit();
+    // Any of a row's reordered columns may belong to the tile.
+    let (first, vectors) = match is_reordered {
+        true => (Val::from(0), k / VECTOR),
+        false => (left, ACROSS),
+    };
+    for index in (thread_index()..height * vectors).step_by(THREADS) {
+        let row = index / vectors;
+        let column = first + index % vectors * VECTOR;
+        if top + row < rows && column < k {
+            let values = decode_row::<T>(format, &panels, &packed, index_of(top + row), column);
+            match &tile {
+                None => out.store_clipped((top + row, column), &values),
+                Some(tile) if is_reordered => {
+                    for (to, value) in
+                        unroll(order.load_padded(column, VECTOR).into_iter().zip(values))
+                    {
+                        tile.store_clipped((row, to - left), &[value]);
+                    }
+                }
+                Some(tile) => tile.store_clipped((row, column - left), &values),
+            }
+        }
     }
-    let index = index_of(place);
+    if let Some(tile) = &tile {
+        sync_block();
+        let vector = if is_aligned { VECTOR_BYTES / size } else { 1 };
+        for index in (thread_index() * vector..height * width).step_by(THREADS * vector) {
+            let (row, column) = (index / width, index % width);
+            if top + row < rows && left + column < k {
+                out.store_clipped(
+                    (top + row, left + column),
+                    &tile.load_padded((row, column), vector),
+                );
+            }
+        }
+    }
+}
+
+/// The weights of a row among those of all the matrices, from a column on.
+#[device]
+fn decode_row<T: Float>(
+    format: &Packed,
+    panels: &Panels,
+    packed: &In<u8, 3>,
+    index: Val<i64>,
+    column: Val<u32>,
+) -> Vec<Val<T>> {
+    let n = format.shape()[0] as u32;
     let count = packed.shape()[0].cast::<i64>() * i64::from(n);
     device_assert!(
         index >= 0 && index < count,
@@ -231,14 +289,7 @@ fn write_rows<T: Float>(
     let index = index.min(count - 1).max(0).cast::<u32>();
     let (matrix, row) = (index / n, index % n);
     let panel = packed.transform(|layout| layout.freeze(0, matrix).freeze(0, row / PANEL_ROWS));
-    let values = decode_vector::<T>(format, &panels, &panel, [row % PANEL_ROWS, column]);
-    if panels.encoding.has_group_indices {
-        for (offset, &value) in unroll((0u32..).zip(&values)) {
-            out[(place, order[column + offset])] = value;
-        }
-    } else {
-        out.store_clipped((place, column), &values);
-    }
+    decode_vector::<T>(format, panels, &panel, [row % PANEL_ROWS, column])
 }
 
 /// The weights of a panel's row, from a column on.

@@ -12,6 +12,7 @@ use warploom::ops::quantized::{
 use warploom::prelude::*;
 use warploom_testing::{Outcome, Suite, TIERS, add};
 
+use crate::array::{self, Array};
 use crate::matrix::{LIES, Lie, Matrix};
 use crate::quantized_formats::{FP8_BLOCKS, GPTQ, INT4, Kind, Sample, all};
 
@@ -65,13 +66,16 @@ fn each_format_dequantises_to_its_values_rounded_once(device: &Device) -> Outcom
             &device.stream()?,
             Sample::new(kind, [1, 37, 512], is_extreme),
         );
-        let mut out = stream.alloc::<T, 2>([37, 512])?;
-        Dequantize::<T>::new(device, &sample.format).run(
-            stream,
-            &sample.pack(device, stream)?,
-            &mut out,
-        )?;
-        assert_rounded(stream.download(&out)?, &sample);
+        let weights = sample.pack(device, stream)?;
+        let plan = Dequantize::<T>::new(device, &sample.format);
+        let lie = if is_extreme {
+            array::Lie::Dense
+        } else {
+            array::Lie::Shifted
+        };
+        let mut out = Array::<T, 2>::poisoned(stream, [37, 512], lie);
+        plan.run(stream, &weights, out.view_mut())?;
+        assert_rounded(out.download(stream).into_iter().map(T::nearest), &sample);
         Ok(())
     }
     for (index, kind) in all().into_iter().enumerate() {
