@@ -153,13 +153,20 @@ impl Plans {
         let patches = by_tap(patches, places);
         let images = self.channels.to_ndhwc(images);
         self.im2col.run_with(workspace, stream, &mut |launcher| {
-            let mut images = images.clone();
-            if is_worth_packing(&images, &patches) {
-                let copy = Operand::in_workspace(launcher, images.ty, &images.shape)?;
-                self.permute.launch(launcher, &images, &copy)?;
-                images = copy.read_only();
+            let launch = |launcher: &mut Launcher, images| {
+                self.launch(launcher, (slides, axes), images, patches.clone())
+            };
+            if !is_worth_packing(&images, &patches) {
+                return launch(launcher, images.clone());
             }
-            self.launch(launcher, (slides, axes), images, patches.clone())
+            let packed = Operand::in_workspace(launcher, images.ty, &images.shape)?;
+            if patches.is_written {
+                self.permute.launch(launcher, &images, &packed)?;
+                launch(launcher, packed.read_only())
+            } else {
+                launch(launcher, packed.clone())?;
+                self.permute.launch(launcher, &packed, &images)
+            }
         })
     }
 
@@ -221,12 +228,11 @@ fn by_tap(mut patches: Operand, [deep, high, wide]: [usize; 3]) -> Operand {
         .split_into(2, [deep, high])
 }
 
-/// Whether im2col should first put the channels last. A thread of a plane may write only a few bytes
-/// to each sector of the patches, and where windows overlap much, the copy costs little.
+/// Whether the images should go through a copy with the channels last. A thread of a plane may touch
+/// only a few bytes of each sector of the patches, and where windows overlap much, the copy costs little.
 fn is_worth_packing(images: &Operand, patches: &Operand) -> bool {
     let has_many_channels = patches.shape[5] * patches.ty.bytes() as usize >= SECTOR_BYTES;
-    let overlaps =
-        patches.is_written && patches.strides[5] == 1 && patches.len() / 4 >= images.len();
+    let overlaps = patches.strides[5] == 1 && patches.len() / 3 >= images.len();
     has_planes(images) && has_many_channels && (overlaps || has_ragged_taps(patches))
 }
 

@@ -129,11 +129,17 @@ impl Class {
         // Rows come first while they share loads. Channels share none, but all of the indices.
         let shares_rows = self.footprints[1].loads(2 * config.pixels[1])
             < 2 * self.footprints[1].loads(config.pixels[1]);
+        // Only a resizing has weights that more outputs would share.
+        let most_outputs = if self.slides.is_some() {
+            OUTPUTS / 2
+        } else {
+            OUTPUTS
+        };
         let mut grow = |double: fn(&mut Config), is_wanted: &dyn Fn(Config) -> bool| loop {
             let mut larger = config;
             double(&mut larger);
-            let fits =
-                self.outputs(larger) <= OUTPUTS && self.load_registers(larger) <= LOAD_REGISTERS;
+            let fits = self.outputs(larger) <= most_outputs
+                && self.load_registers(larger) <= LOAD_REGISTERS;
             if !fits || !is_wanted(larger) {
                 break;
             }
