@@ -284,9 +284,31 @@ impl Emitter<'_> {
         }
     }
 
+    /// The type of the 8-bit float that an `f16` was converted from, its pair, and which half of that
+    /// it is.
+    fn float8_source(&self, value: Value) -> Option<(Type, Value, usize)> {
+        let (Type::F16, Some(Expr::Cast(wide))) = (value.ty(), self.deferred(value)) else {
+            return None;
+        };
+        let Some(Expr::Cast(narrow)) = self.kernel.expr(wide) else {
+            return None;
+        };
+        match (narrow.ty(), self.deferred(narrow)?) {
+            (ty @ (Type::E4M3 | Type::E5M2), Expr::Extract(pair, half)) => {
+                Some((ty, pair, half as usize))
+            }
+            _ => None,
+        }
+    }
+
     fn pack(&mut self, d: &str, low: Value, high: Value) {
         let ty = low.ty();
-        if let (Some(Expr::Cast(low)), Some(Expr::Cast(high))) =
+        if let Some((from, pair, 0)) = self.float8_source(low)
+            && self.float8_source(high) == Some((from, pair, 1))
+        {
+            self.needs(Feature::Fp8);
+            emit!(self, "cvt.rn.f16x2.{from}x2 {d}, {}", self.register(pair));
+        } else if let (Some(Expr::Cast(low)), Some(Expr::Cast(high))) =
             (self.deferred(low), self.deferred(high))
             && [low.ty(), high.ty()] == [Type::F32; 2]
             && self.kernel.target.has(Feature::Bf16)

@@ -8,11 +8,61 @@ use warploom::ops::elementwise::RopeStyle;
 use warploom::ops::{DryRun, warm};
 use warploom::prelude::{Device, Target, Tensor, bf16, e4m3, f16};
 
+use warploom::{TensorView, TensorViewMut};
+
 use super::Named;
 use crate::Result;
 
 pub(super) fn kernels(device: &Device) -> Result<Named> {
-    Ok([all_forms(device)?, f16_gradients(device)?].concat())
+    Ok([all_forms(device)?, f16_gradients(device)?, served(device)?].concat())
+}
+
+/// What a server runs: mixed batches and steps of decode, from pages.
+fn served(device: &Device) -> Result<Named> {
+    let stream = &device.stream()?;
+    let layer = |heads, kv_heads, sizes: [usize; 2]| {
+        let layer = Attention::<bf16>::new(heads, sizes[0]).kv_heads(kv_heads);
+        (
+            layer
+                .value_size(sizes[1])
+                .mask(Mask::causal(Align::BottomRight)),
+            [heads, kv_heads],
+            sizes,
+        )
+    };
+    let (llama, heads, sizes) = layer(32, 8, [128; 2]);
+    let mut layers = vec![
+        ("mixed", (llama.clone(), heads, sizes)),
+        ("batch-invariant", (llama.batch_invariant(), heads, sizes)),
+        ("latent", layer(16, 1, [576, 512])),
+        ("latent", layer(128, 1, [576, 512])),
+    ];
+    if device.target().shared_bytes() > 64 << 10 {
+        layers.push(("heads of 512", layer(8, 2, [512; 2])));
+    }
+    let mut kernels = Vec::new();
+    for (name, (layer, [heads, kv_heads], [size, value_size])) in layers {
+        let plan = layer.build(device)?;
+        let cache = TensorView::<bf16, 4>::placeholder([4096, 16, kv_heads, size])?;
+        for [batch, tokens] in [[1, 2080], [33, 1]] {
+            let q = TensorView::placeholder([batch, tokens, heads, size])?;
+            let out = TensorViewMut::placeholder([batch, tokens, heads, value_size])?;
+            let keys = if size == value_size {
+                Batch::new(q, cache, cache)
+            } else {
+                Batch::latent(q, cache)
+            };
+            let mut keys = keys
+                .pages(TensorView::placeholder([33, 512])?)
+                .key_lengths(TensorView::placeholder([33])?);
+            if batch == 1 {
+                keys = keys.query_offsets(TensorView::placeholder([34])?);
+            }
+            let traced = DryRun::of(stream, || plan.run(stream, keys, (), out))?.kernels;
+            kernels.extend(traced.into_iter().map(|kernel| (name.to_owned(), kernel)));
+        }
+    }
+    Ok(kernels)
 }
 
 /// The backward pass in `f16`, which scales dS.

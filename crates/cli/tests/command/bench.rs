@@ -38,6 +38,11 @@ fn attention_is_checked_and_timed() {
     for (flags, rows) in [
         ("--causal", 1),
         ("--page 16 --fp8-cache", 1),
+        (
+            "--page 32 --batch 3 --min-kv-len 5 --capacity 500 --chunk 70",
+            1,
+        ),
+        ("--value-dim 32 --latent --batch-invariant", 1),
         ("--direction backward", 2),
     ] {
         let report = folder.json(&format!("bench {sizes} {flags}"));
@@ -59,8 +64,8 @@ fn attention_is_checked_and_timed() {
             .contains("wgmma.mma_async")
     );
     folder.refuses(
-        &format!("bench {sizes} --page 32"),
-        &["not whole pages of 32"],
+        &format!("bench {sizes} --page 32 --capacity 40"),
+        &["--capacity are 48, 48 and 40"],
     );
 }
 
@@ -284,7 +289,11 @@ fn elementwise_operators_are_checked() {
     );
     check(
         "attention-append --kv-heads 2 --head-dim 16 --q-len 3 --kv-len 16",
-        &["--dtype f16", "--page 4 --fp8-cache"],
+        &[
+            "--dtype f16",
+            "--page 4 --fp8-cache",
+            "--page 4 --rope-heads 4 --norm",
+        ],
     );
 }
 
@@ -339,10 +348,11 @@ fn a_rate_counts_only_the_bytes_that_are_read() {
         let row = &folder.json(&format!("bench {arguments}"))["rows"][0];
         (1e3 * row["gb_s"].as_f64().unwrap() * row["us"].as_f64().unwrap()).round()
     };
-    // Two keys and two values of 16 elements, and a ninth of the image with as large an output.
+    // Two each of queries, keys, values and outputs, of 16 elements; and a ninth of the image with
+    // as large an output.
     assert_eq!(
         bytes("attention --heads 1 --head-dim 16 --q-len 2 --kv-len 512 --causal"),
-        128.0
+        256.0
     );
     assert_eq!(
         bytes("pool --size 9 --channels 1 --window 1 --stride 3"),

@@ -67,6 +67,7 @@ struct Length {
 struct Specialized {
     consumers: Consumers,
     producer_registers: Cell<u32>,
+    producers: Cell<u32>,
     /// Each ring's mbarriers, its producer's place, and its length.
     rings: RefCell<Vec<(Barriers, Cursor, Length)>>,
     /// The shared offset of the ping-pong consumers' order barriers: one mbarrier for each team.
@@ -213,6 +214,7 @@ impl Pipeline {
         let specialized = Specialized {
             consumers,
             producer_registers: Cell::new(if warpgroups == 2 { 40 } else { 32 }),
+            producers: Cell::new(1),
             rings: RefCell::default(),
             order_barriers: reserve_mbarriers(consumers.teams),
             turns: Var::new(0),
@@ -251,6 +253,21 @@ impl Pipeline {
         }) && let Some((specialized, _)) = &self.specialized
         {
             specialized.producer_registers.set(count);
+        }
+    }
+
+    /// Has one thread of each of so many warps, up to 4, run the producer's work. That suits a stage
+    /// of many small copies. Each produces every stage, and copies [its own](Ring::producer_index)
+    /// part of it.
+    #[track_caller]
+    pub fn set_producers(&self, count: u32) {
+        let has_warpgroup = trace::target().has(Feature::SetRegisters);
+        let most = if has_warpgroup { WARPS_PER_GROUP } else { 1 };
+        if trace::check((1..=most).contains(&count), || {
+            format!("on this target a pipeline has 1 to {most} producers, not {count}")
+        }) && let Some((specialized, _)) = &self.specialized
+        {
+            specialized.producers.set(count);
         }
     }
 
@@ -293,7 +310,8 @@ impl Pipeline {
                 })
             };
             for (barriers, ..) in &rings {
-                (0..barriers.stages).for_each(|stage| init(barriers.full(stage.into()), 1));
+                (0..barriers.stages)
+                    .for_each(|stage| init(barriers.full(stage.into()), self.producers()));
                 (0..barriers.stages)
                     .for_each(|stage| init(barriers.empty(stage.into()), warps * cluster));
             }
@@ -346,9 +364,12 @@ impl Pipeline {
                         barriers.drain(*produced, stages.used.get(), cluster)
                     });
                 };
-                when(warp_index().eq(consuming * WARPS_PER_GROUP), || {
-                    when(elect_one(), produce_all)
-                });
+                let first = consuming * WARPS_PER_GROUP;
+                let is_producer = match self.producers() {
+                    1 => warp_index().eq(first),
+                    count => warp_index().lt(first + count),
+                };
+                when(is_producer, || when(elect_one(), produce_all));
             }
         });
         role.set(None);
@@ -444,6 +465,17 @@ impl Ring {
     /// How many stages it has.
     pub fn stages(&self) -> u32 {
         self.stages.all
+    }
+
+    /// The threads that [share](Pipeline::set_producers) the work of a specialised pipeline's producer.
+    pub fn producers(&self) -> u32 {
+        let specialized = self.specialized.as_ref();
+        specialized.map_or(1, |(specialized, _)| specialized.producers.get())
+    }
+
+    /// Which of them this one is.
+    pub fn producer_index(&self) -> Val<u32> {
+        warp_index() % WARPS_PER_GROUP % self.producers()
     }
 
     /// Starts again at the first stage, for another loop. It is for a ring that has no producer of

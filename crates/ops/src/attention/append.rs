@@ -23,7 +23,8 @@ pub struct Append<T> {
 #[must_use]
 pub struct CacheMut<'a, C> {
     k: TensorViewMut<'a, C, 4>,
-    v: TensorViewMut<'a, C, 4>,
+    /// A latent cache has none.
+    v: Option<TensorViewMut<'a, C, 4>>,
     tables: Tables<'a>,
 }
 
@@ -36,8 +37,20 @@ impl<'a, C> CacheMut<'a, C> {
         lengths: impl Into<TensorView<'a, u32>>,
     ) -> Self {
         Self {
-            k: k.into(),
-            v: v.into(),
+            v: Some(v.into()),
+            ..Self::latent(k, lengths)
+        }
+    }
+
+    /// The one cache of [latent attention](super::Batch::latent). The new `v` fills the first elements
+    /// of each head, and the new `k` has only the rest, which are those that RoPE turns.
+    pub fn latent(
+        kv: impl Into<TensorViewMut<'a, C, 4>>,
+        lengths: impl Into<TensorView<'a, u32>>,
+    ) -> Self {
+        Self {
+            k: kv.into(),
+            v: None,
             tables: Tables {
                 key_lengths: Some(lengths.into()),
                 ..Tables::default()
@@ -81,7 +94,7 @@ impl<'a, C: Float> CacheMut<'a, C> {
             k: k.into(),
             v: v.into(),
             k_cache: self.k.into(),
-            v_cache: self.v.into(),
+            v_cache: self.v.map(Into::into),
             tables: self.tables,
             rotary: rotary.map(|rotary| rotary.any),
         }

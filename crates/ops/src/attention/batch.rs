@@ -41,6 +41,7 @@ pub(super) struct Extras<'a> {
     sinks: Option<TensorView<'a, f32>>,
     seed: u64,
     device_seed: Option<TensorView<'a, u64>>,
+    is_latent: bool,
 }
 
 /// What says where each sequence's tokens are, and how they are stored.
@@ -72,6 +73,8 @@ pub(super) struct BatchFlags {
     pub(super) has_key_lengths: bool,
     /// The tokens of a page.
     pub(super) page_size: Option<u32>,
+    /// Whether the values are the first columns of the keys.
+    pub(super) is_latent: bool,
     pub(super) has_scales: bool,
     pub(super) has_sinks: bool,
     pub(super) has_device_seed: bool,
@@ -103,6 +106,15 @@ impl<'a, T: Half, C: Float> Batch<'a, T, C> {
             v: v.into(),
             extras: Extras::default(),
         }
+    }
+
+    /// For latent attention (MLA): the first [`value_size`](super::Attention::value_size) elements of
+    /// each key are also its value, and are read once.
+    pub fn latent(q: impl Into<TensorView<'a, T, 4>>, kv: impl Into<TensorView<'a, C, 4>>) -> Self {
+        let kv = kv.into();
+        let mut batch = Self::new(q, kv, kv);
+        batch.extras.is_latent = true;
+        batch
     }
 
     /// Packs the queries and the output, whose first axis is then 1: sequence `s` is tokens
@@ -211,6 +223,7 @@ impl<'a> AnyBatch<'a> {
                     tables,
                     sinks,
                     device_seed,
+                    is_latent,
                     ..
                 },
         } = self;
@@ -219,7 +232,11 @@ impl<'a> AnyBatch<'a> {
         let [rows, slots, ..] = extents(k);
         check_shape("q", q.shape(), &[batch, tokens, layer.heads, key_size])?;
         check_shape("k", k.shape(), &[rows, slots, layer.kv_heads, key_size])?;
-        check_shape("v", v.shape(), &[rows, slots, layer.kv_heads, value_size])?;
+        if *is_latent {
+            layer.check_latent()?;
+        } else {
+            check_shape("v", v.shape(), &[rows, slots, layer.kv_heads, value_size])?;
+        }
         sinks.map_or(Ok(()), |sinks| {
             check_shape("the sinks", &sinks.shape(), &[layer.heads])
         })?;
@@ -236,6 +253,7 @@ impl<'a> AnyBatch<'a> {
         Ok((
             sizes,
             BatchFlags {
+                is_latent: *is_latent,
                 has_sinks: sinks.is_some(),
                 has_device_seed,
                 aligned_inputs,
@@ -251,6 +269,7 @@ impl<'a> AnyBatch<'a> {
             sinks,
             seed,
             device_seed,
+            ..
         } = &self.extras;
         [&self.q, &self.k, &self.v]
             .into_iter()

@@ -42,6 +42,15 @@ pub struct Config {
     /// The instructions, and what goes with them.
     #[serde(flatten)]
     pub tier: Tier,
+    /// Whether the warps across a tile, or its two warpgroups, split the columns of the output.
+    /// Values wider than 256 need that. Only the forward pass has it.
+    #[serde(default)]
+    pub split_values: bool,
+    /// Whether the keys of sequences with few queries are divided evenly among the blocks, by their
+    /// real lengths. Where queries are packed, those sequences get the layer's tile for decoding, and
+    /// the others this one. Only the forward pass has it.
+    #[serde(default)]
+    pub balanced: bool,
 }
 
 /// A family of kernels.
@@ -82,7 +91,54 @@ pub struct BackwardConfig {
     pub queries: Option<Config>,
 }
 
+/// The fewest waves of a raster group with which the blocks' loads come out even.
+const RASTER_WAVES: u32 = 3;
+
 impl Config {
+    pub(super) const fn portable(tile: [u32; 2], warps: [u32; 2], stages: u32) -> Self {
+        Self {
+            tile,
+            stages,
+            raster_waves: RASTER_WAVES,
+            tier: Tier::Portable { warps, splits: 1 },
+            split_values: false,
+            balanced: false,
+        }
+    }
+
+    /// Each warpgroup has 64 rows of the tile.
+    pub(super) const fn hopper(warpgroups: u32, block_n: u32, stages: u32, buffers: u32) -> Self {
+        Self {
+            tier: Tier::Hopper {
+                warpgroups,
+                buffers,
+            },
+            ..Self::portable([64 * warpgroups, block_n], [0; 2], stages)
+        }
+    }
+
+    /// Whether a tile of the forward pass has a row for each of the heads that share a K/V head.
+    pub(super) fn packs_gqa(&self) -> bool {
+        !self.is_hopper() || self.split_values
+    }
+
+    /// The warps, or the warpgroups, that split the columns of the output.
+    pub(super) fn value_splits(&self) -> u32 {
+        match self.tier {
+            _ if !self.split_values => 1,
+            Tier::Portable { warps, .. } => warps[1],
+            Tier::Hopper { warpgroups, .. } => warpgroups,
+        }
+    }
+
+    /// The same with a balanced schedule in place of any splits.
+    pub(super) fn into_balanced(self) -> Self {
+        Self {
+            balanced: true,
+            ..self.with_splits(1)
+        }
+    }
+
     pub(super) fn is_hopper(&self) -> bool {
         matches!(self.tier, Tier::Hopper { .. })
     }
@@ -110,9 +166,18 @@ impl Config {
         }
     }
 
-    /// The warps, or the warpgroups, down and across a tile.
+    /// Those that each have other scores.
+    fn score_grid(&self) -> MmaGrid {
+        match self.mma_grid() {
+            MmaGrid::Warps([down, _]) if self.split_values => MmaGrid::Warps([down, 1]),
+            MmaGrid::Warpgroups(_) if self.split_values => MmaGrid::Warpgroups(1),
+            grid => grid,
+        }
+    }
+
+    /// The warps, or the warpgroups, down and across a tile of scores.
     pub(super) fn warp_grid(&self) -> [u32; 2] {
-        self.mma_grid().counts()
+        self.score_grid().counts()
     }
 
     /// The rows and columns of the scores of one warp, or of one warpgroup.
@@ -124,7 +189,7 @@ impl Config {
     /// for the target.
     pub fn distribution(&self, target: Target) -> Result<Distribution> {
         self.unless_refused(self.validate(target))?;
-        Ok(self.mma_grid().distribution(self.tile, target))
+        Ok(self.score_grid().distribution(self.tile, target))
     }
 
     pub(super) fn unless_refused(self, verdict: Verdict) -> Result<Self> {
@@ -140,6 +205,7 @@ impl Config {
             stages,
             raster_waves,
             tier,
+            ..
         } = *self;
         let [down, across] = self.warp_grid();
         let is_sane = tile.iter().all(|side| (16..=256).contains(side))
@@ -150,8 +216,12 @@ impl Config {
             "a tile's sides are 16 to 256, stages 2 to 8, and `band` is up to 1024"
         );
         let mma_rows = match tier {
-            Tier::Portable { splits, .. } => {
-                let is_sane = (1..=8).contains(&down.saturating_mul(across))
+            Tier::Portable { warps, splits } => {
+                require!(
+                    splits == 1 || !self.balanced,
+                    "a balanced one has no splits"
+                );
+                let is_sane = (1..=8).contains(&warps[0].saturating_mul(warps[1]))
                     && (1..=MAX_SPLITS).contains(&splits);
                 require!(
                     is_sane,
@@ -169,6 +239,10 @@ impl Config {
                 features.map_err(|missing| missing.to_string())?;
                 let is_sane = (1..=4).contains(&warpgroups) && (1..=2).contains(&buffers);
                 require!(is_sane, "warpgroups are 1 to 4, and buffers 1 or 2");
+                require!(
+                    !self.split_values || [tile[0], warpgroups, buffers] == [64, 2, 1],
+                    "to split the values it has 64 rows, 2 warpgroups and 1 buffer"
+                );
                 64
             }
         };

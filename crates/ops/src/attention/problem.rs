@@ -12,8 +12,10 @@ use warploom_runtime::{Device, Error, Result, ensure};
 use super::score::alibi_slope;
 use super::{Append, Backward, Plan, Position, Score};
 
-/// The largest size of a head.
-pub const MAX_HEAD_SIZE: usize = 256;
+/// The largest size of a head. Keys and queries may have 64 more, as latent attention's do.
+pub const MAX_HEAD_SIZE: usize = 512;
+/// The largest whose output one warp can hold, and which has a backward pass.
+pub(super) const MAX_NARROW_SIZE: usize = 256;
 /// The most tokens along a tensor's axis, or in a cached sequence. Sums of a few positions then fit
 /// in an `i32`.
 pub const MAX_TOKENS: usize = 1 << 29;
@@ -108,6 +110,7 @@ pub(super) struct Layer {
     pub(super) closures: usize,
     /// Whether one of them may hide a key from every query.
     pub(super) closures_may_hide: bool,
+    pub(super) is_batch_invariant: bool,
     /// The first cap that is impossible, which is kept to be refused.
     bad_cap: Option<f32>,
 }
@@ -116,6 +119,11 @@ impl Layer {
     /// The query heads that share a head of keys.
     pub(super) fn group(&self) -> u32 {
         (self.heads / self.kv_heads) as u32
+    }
+
+    /// Whether several warps must split the columns of the output.
+    pub(super) fn has_wide_values(&self) -> bool {
+        self.head_dims[1] > MAX_NARROW_SIZE
     }
 
     /// Whether each score takes more than the softmax's own few instructions.
@@ -156,6 +164,26 @@ impl Layer {
         right.map(|keys| keys as u32)
     }
 
+    /// The sizes of the new keys and values that go to a cache.
+    pub(super) fn appended_dims(&self, is_latent: bool) -> [usize; 2] {
+        let [key_size, value_size] = self.head_dims;
+        [
+            key_size - if is_latent { value_size } else { 0 },
+            value_size,
+        ]
+    }
+
+    /// Refuses values that cannot be a part of the keys.
+    pub(super) fn check_latent(&self) -> Result<()> {
+        let [key_size, value_size] = self.head_dims;
+        ensure!(
+            value_size <= key_size,
+            "attention",
+            "latent values of {value_size} do not fit in keys of {key_size}"
+        );
+        Ok(())
+    }
+
     fn check(&self) -> Result<()> {
         let Self {
             heads,
@@ -176,11 +204,12 @@ impl Layer {
             "attention",
             "{heads} heads cannot be split into {kv_heads} groups"
         );
-        for size in head_dims {
+        let limits = [("keys", MAX_HEAD_SIZE + 64), ("values", MAX_HEAD_SIZE)];
+        for (size, (name, most)) in head_dims.into_iter().zip(limits) {
             ensure!(
-                (1..=MAX_HEAD_SIZE).contains(&size),
+                (1..=most).contains(&size),
                 "attention",
-                "a head has 1 to {MAX_HEAD_SIZE} values, not {size}"
+                "a head of the {name} has 1 to {most} elements, not {size}"
             );
         }
         ensure!(
@@ -216,6 +245,7 @@ impl<T: Half> Attention<T> {
             dropout: 0.0,
             closures: 0,
             closures_may_hide: false,
+            is_batch_invariant: false,
             bad_cap: None,
         };
         Self {
@@ -291,6 +321,14 @@ impl<T: Half, I: Parameter + 'static> Attention<T, I> {
         self
     }
 
+    /// Adds up each query's keys in one order, and never splits them. Its output then has the same
+    /// bits whatever else is in the batch, and whether it comes in a prefill, a chunk or a step of
+    /// decode. A few long sequences decode more slowly.
+    pub fn batch_invariant(mut self) -> Self {
+        self.layer.is_batch_invariant = true;
+        self
+    }
+
     /// Traces a change of each scaled score into the kernels, after those given before. The
     /// backward pass differentiates it.
     pub fn score(
@@ -357,6 +395,12 @@ impl<T: Half, I: Parameter + 'static> Attention<T, I> {
     /// The backward pass on a device.
     pub fn backward(self, device: &Device) -> Result<Backward<T, I>> {
         self.layer.check()?;
+        let [size, value_size] = self.layer.head_dims;
+        ensure!(
+            size.max(value_size) <= MAX_NARROW_SIZE,
+            "attention",
+            "the backward pass takes heads of up to {MAX_NARROW_SIZE}, not {size} and {value_size}"
+        );
         Ok(Backward::new(self, device))
     }
 

@@ -220,6 +220,24 @@ impl OnlineSoftmax {
         acc_o: &Accumulator,
         wait_for_o: &dyn Fn(),
     ) -> Tile<f32> {
+        let rescale = |needs_rescale, correction: &dyn Fn() -> Tile<f32>| {
+            wait_for_o();
+            when(needs_rescale, || acc_o.set(&(acc_o.get() * correction())));
+        };
+        self.update_and(scores, rescale).0
+    }
+
+    /// Takes in a tile of S, and gives its P, and what each row of O must first be multiplied by.
+    pub(crate) fn update_apart(&self, scores: &Tile<f32>) -> (Tile<f32>, Tile<f32>) {
+        self.update_and(scores, |_, correction| correction())
+    }
+
+    /// `then` is told whether any of the warp's rows of O must be rescaled, and by what.
+    fn update_and<R>(
+        &self,
+        scores: &Tile<f32>,
+        then: impl FnOnce(Val<bool>, &dyn Fn() -> Tile<f32>) -> R,
+    ) -> (Tile<f32>, R) {
         let old_max = self.row_max.get();
         let tile_max = row_max(scores);
         let threshold = (RESCALE_THRESHOLD as f32 * LN_2 / self.scale()).min(f32::MAX);
@@ -255,10 +273,14 @@ impl OnlineSoftmax {
             self.row_sum.set(&(&old_sum * &correction() + &tile_sum));
             sync_warp();
         });
-        wait_for_o();
-        when(needs_rescale, || acc_o.set(&(acc_o.get() * correction())));
+        let result = then(needs_rescale, &correction);
         self.row_max.set(&new_max);
-        p
+        (p, result)
+    }
+
+    /// Each row's max, and its sum in a fragment's columns, for other threads to go on from.
+    pub(crate) fn state(&self) -> [&TileVar<f32>; 2] {
+        [&self.row_max, &self.row_sum]
     }
 
     /// Its state. It then starts again, for the next tile of queries.

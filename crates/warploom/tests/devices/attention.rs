@@ -832,7 +832,7 @@ fn mistakes_are_named(device: &Device) -> Outcome {
             "6 heads cannot be split into 4 groups",
         ),
         (new(6, 64).kv_heads(0), "into 0 groups"),
-        (new(1, 64).value_size(257), "not 257"),
+        (new(1, 64).value_size(513), "not 513"),
         (new(1, 64).scale(f32::NAN), "scale is NaN"),
         (new(1, 64).dropout(1.0), "dropout is 1"),
         (new(1, 64).scale(3e38), "below 2e38"),

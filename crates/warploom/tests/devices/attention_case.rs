@@ -45,6 +45,8 @@ pub struct Case {
     pub is_whole: bool,
     pub has_sinks: bool,
     pub has_scales: bool,
+    /// Whether the values are the first of the keys' elements.
+    pub is_latent: bool,
     pub config: Option<Config>,
     pub backward: Option<Pass>,
     pub change: Option<Change>,
@@ -233,6 +235,7 @@ impl Case {
             is_whole: false,
             has_sinks: false,
             has_scales: false,
+            is_latent: false,
             config: None,
             backward: None,
             change: None,
@@ -337,11 +340,11 @@ impl Case {
         let mut logarithms =
             Array::<f32, 3>::poisoned(stream, [q.shape[0], heads, q.shape[1]], lie);
 
-        let mut batch = self.described(
-            Batch::new(q.view(), k.view(), v.view()),
-            [&queries, &keys],
-            &sinks,
-        );
+        let batch = match self.is_latent {
+            true => Batch::latent(q.view(), k.view()),
+            false => Batch::new(q.view(), k.view(), v.view()),
+        };
+        let mut batch = self.described(batch, [&queries, &keys], &sinks);
         if self.has_scales {
             batch = batch.scales(scales[0].view(), scales[1].view());
         }
@@ -361,7 +364,9 @@ impl Case {
         let each_head = |work: &mut dyn FnMut([usize; 2], Reference)| {
             for [sequence, head] in coordinates([self.lengths.len(), heads]) {
                 let q = |query| q.values[queries.row(q.shape, [sequence, query, head])].to_vec();
-                let [k, v] = [(&k, &scales[0]), (&v, &scales[1])].map(|(cache, scales)| {
+                let v = if self.is_latent { &k } else { &v };
+                let caches = [(&k, &scales[0], sizes[0]), (v, &scales[1], sizes[1])];
+                let [k, v] = caches.map(|(cache, scales, size)| {
                     let (scale, keys) = (
                         if self.has_scales {
                             scales.values[head / group]
@@ -371,7 +376,7 @@ impl Case {
                         &keys,
                     );
                     move |key| {
-                        cache.values[keys.row(cache.shape, [sequence, key, head / group])]
+                        cache.values[keys.row(cache.shape, [sequence, key, head / group])][..size]
                             .iter()
                             .map(|x| x * scale)
                             .collect()

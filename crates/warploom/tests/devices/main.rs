@@ -7,6 +7,7 @@ mod attention_case;
 mod attention_edges;
 mod attention_plans;
 mod attention_rotary;
+mod attention_serving;
 mod block;
 mod chains;
 mod conv;
@@ -71,6 +72,7 @@ fn main() -> std::process::ExitCode {
         attention_edges::add,
         attention_plans::add,
         attention_rotary::add,
+        attention_serving::add,
         extremes::add,
     ]
     .iter()

@@ -10,10 +10,17 @@ use crate::bench::{Baseline, Vendor};
 use crate::terminal;
 
 const SUGGESTIONS: usize = 8;
+const LARGEST_HEAD: usize = 256;
 
 pub(super) fn cudnn(attention: &Attention, stream: &Stream) -> Result<Baseline> {
     if attention.cache_type() != attention.ty {
         return Ok(Baseline::None);
+    }
+    let cache = attention.cache();
+    let [[.., size], _, [.., value_size]] = attention.shapes;
+    let is_uneven = cache.pages.as_ref().is_some_and(|pages| !pages.is_even());
+    if is_uneven || cache.is_latent || size != value_size || size > LARGEST_HEAD {
+        return Ok(Baseline::Copy);
     }
     let Some(name) = Vendor::installed("cuDNN", Cudnn::version()) else {
         return Ok(Baseline::None);
@@ -54,7 +61,7 @@ pub(super) fn cudnn(attention: &Attention, stream: &Stream) -> Result<Baseline> 
     } else {
         Vendor::cudnn(name, plan, 3, 1)
     };
-    if attention.page().is_some() {
+    if cache.pages.is_some() {
         vendor.problem = Some(Box::new(Attention {
             pass: PLAIN,
             ..attention.clone()

@@ -1,11 +1,14 @@
 //! Attention's flags.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 use clap::{ArgAction, Args, ValueEnum};
 use warploom::lang::ir::Type;
 use warploom::ops::attention::{Align, Mask};
 
-use super::{Attention, PLAIN, Pass, Scores};
+use super::pages::{Layout, Pages};
+use super::{Attention, Cache, PLAIN, Pass, Scores};
 use crate::entry::Setting;
 use crate::files::TensorPath;
 use crate::operators::flags::DirectionFlag;
@@ -32,6 +35,12 @@ pub struct Sizes {
     /// The values in one head of one token
     #[arg(long, default_value_t = 128)]
     head_dim: usize,
+    /// Those in one head of the values and the output [default: --head-dim]
+    #[arg(long)]
+    value_dim: Option<usize>,
+    /// The values are the first of the keys' elements, as in latent attention (MLA)
+    #[arg(long)]
+    latent: bool,
     /// Query i sees the keys up to i
     #[arg(long, num_args = 0..=1, default_value = "false", default_missing_value = "true", action = ArgAction::Set)]
     causal: bool,
@@ -43,6 +52,18 @@ pub struct Sizes {
     /// Keep the keys and values in shuffled pages of so many tokens; the baseline's stay in order
     #[arg(long, value_name = "TOKENS")]
     page: Option<usize>,
+    /// Spread the sequences' lengths from this up to --kv-len, evenly on a logarithmic scale
+    #[arg(long, value_name = "TOKENS", requires = "page")]
+    min_kv_len: Option<usize>,
+    /// The keys that each row of the page table has room for [default: --kv-len]
+    #[arg(long, value_name = "TOKENS", requires = "page")]
+    capacity: Option<usize>,
+    /// Add a sequence of so many new tokens; all queries are then packed, and causal as in decoding
+    #[arg(long, value_name = "TOKENS", requires = "page")]
+    chunk: Option<usize>,
+    /// A query's bits depend on nothing else in the batch
+    #[arg(long)]
+    batch_invariant: bool,
     /// Keep the keys and values as e4m3; there is then no baseline
     #[arg(long)]
     fp8_cache: bool,
@@ -122,26 +143,36 @@ pub(super) fn from_sizes(sizes: Sizes, setting: Setting) -> Result<Attention> {
     } = sizes;
     let pass = if sizes.direction.is_backward() {
         ensure!(
-            page.is_none() && !fp8_cache,
-            "the backward pass takes no paged or 8-bit cache"
+            page.is_none() && !fp8_cache && !sizes.latent,
+            "the backward pass takes no paged or 8-bit cache, and no latent one"
         );
         Pass::Backward {
             in_any_order: sizes.any_order,
         }
     } else {
-        let tokens = page.unwrap_or(1);
-        ensure!(
-            keys.is_multiple_of(tokens),
-            "{keys} keys are not whole pages of {tokens}"
-        );
-        Pass::Forward {
-            page,
-            has_fp8_cache: fp8_cache,
-        }
+        let layout = page.map(|size| Layout {
+            size,
+            sequences: batch,
+            queries,
+            keys: [sizes.min_kv_len.unwrap_or(keys), keys],
+            capacity: sizes.capacity.unwrap_or(keys),
+            chunk: sizes.chunk,
+        });
+        Pass::Forward(Cache {
+            pages: layout.map(Pages::new).transpose()?.map(Arc::new),
+            is_fp8: fp8_cache,
+            is_latent: sizes.latent,
+        })
     };
-    let cache = [batch, keys, sizes.kv_heads.unwrap_or(heads), sizes.head_dim];
-    let shapes = [[batch, queries, heads, sizes.head_dim], cache, cache];
-    let mask = if sizes.causal {
+    let cache = |size| [batch, keys, sizes.kv_heads.unwrap_or(heads), size];
+    let shapes = [
+        [batch, queries, heads, sizes.head_dim],
+        cache(sizes.head_dim),
+        cache(sizes.value_dim.unwrap_or(sizes.head_dim)),
+    ];
+    let mask = if sizes.chunk.is_some() {
+        Mask::causal(Align::BottomRight)
+    } else if sizes.causal {
         Mask::causal(Align::TopLeft)
     } else {
         Mask::default()
@@ -151,6 +182,7 @@ pub(super) fn from_sizes(sizes: Sizes, setting: Setting) -> Result<Attention> {
         shapes,
         mask,
         scores: Scores::default(),
+        is_batch_invariant: sizes.batch_invariant,
         pass,
     })
 }
@@ -232,6 +264,7 @@ pub(super) fn from_files(paths: Paths, files: &mut Files) -> Result<Attention> {
         shapes,
         mask,
         scores,
+        is_batch_invariant: false,
         pass: PLAIN,
     })
 }

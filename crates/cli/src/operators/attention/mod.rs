@@ -2,15 +2,19 @@
 
 mod baseline;
 mod flags;
+mod pages;
 mod plan;
 mod reference;
+
+use std::sync::Arc;
 
 use anyhow::Result;
 use warploom::lang::ir::Type;
 use warploom::lang::{Distribution, Target};
-use warploom::ops::attention::{BackwardConfig, Mask};
+use warploom::ops::attention::{Align, BackwardConfig, Mask};
 use warploom::{Device, Stream};
 
+use self::pages::Pages;
 use crate::array::{Operands, Spec};
 use crate::bench::{Baseline, Samples, Values};
 use crate::dtype::HALVES;
@@ -34,7 +38,9 @@ pub fn entry() -> Entry {
         let keys = draw.factor("kv-len", 16..=32_768);
         draw.among("q-len", &[1, keys.div_ceil(16), keys]);
         draw.rest("batch");
-        draw.omit("any-order");
+        ["any-order", "latent", "batch-invariant"]
+            .into_iter()
+            .for_each(|flag| draw.omit(flag));
     })
 }
 
@@ -45,6 +51,7 @@ struct Attention {
     shapes: [[usize; 4]; 3],
     mask: Mask,
     scores: Scores,
+    is_batch_invariant: bool,
     pass: Pass,
 }
 
@@ -58,77 +65,98 @@ struct Scores {
     tensors: Option<[Vec<usize>; 2]>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum Pass {
-    /// With pages of so many tokens, their table and the lengths follow v.
-    Forward {
-        page: Option<usize>,
-        has_fp8_cache: bool,
-    },
+    Forward(Cache),
     /// The output, its gradient and the log-sum-exp follow v.
-    Backward { in_any_order: bool },
+    Backward {
+        in_any_order: bool,
+    },
 }
 
-const PLAIN: Pass = Pass::Forward {
-    page: None,
-    has_fp8_cache: false,
+/// How the forward pass has its keys and values.
+#[derive(Clone)]
+struct Cache {
+    /// Their tensors follow v.
+    pages: Option<Arc<Pages>>,
+    is_fp8: bool,
+    /// Whether the values are a part of the keys, and there is no v.
+    is_latent: bool,
+}
+
+const DENSE: Cache = Cache {
+    pages: None,
+    is_fp8: false,
+    is_latent: false,
 };
+const PLAIN: Pass = Pass::Forward(DENSE);
 
 impl Attention {
-    fn output_shape(&self) -> [usize; 4] {
-        let [[batch, queries, heads, _], _, [.., value_size]] = self.shapes;
-        [batch, queries, heads, value_size]
+    fn cache(&self) -> Cache {
+        match &self.pass {
+            Pass::Forward(cache) => cache.clone(),
+            Pass::Backward { .. } => DENSE,
+        }
     }
 
     fn cache_type(&self) -> Type {
-        if let Pass::Forward {
-            has_fp8_cache: true,
-            ..
-        } = self.pass
-        {
+        if self.cache().is_fp8 {
             Type::E4M3
         } else {
             self.ty
         }
     }
 
-    fn page(&self) -> Option<usize> {
-        if let Pass::Forward { page, .. } = self.pass {
-            page
-        } else {
-            None
+    /// The shapes that q, k, v and the output have in memory.
+    fn stored_shapes(&self) -> [[usize; 4]; 4] {
+        let [mut q, mut k, mut v] = self.shapes;
+        if let Some(pages) = self.cache().pages {
+            [k, v] = [k, v].map(|[.., heads, size]| [pages.count, pages.size, heads, size]);
+            if let Some(&[.., tokens]) = pages.offsets.as_deref() {
+                q = [1, tokens, q[2], q[3]];
+            }
+        }
+        [q, k, v, [q[0], q[1], q[2], v[3]]]
+    }
+
+    /// The sum over the sequences of a function of their queries, and of the keys that those see. A
+    /// benchmark's mask is causal, or none.
+    fn total(&self, of_sequence: impl Fn(f64, f64) -> f64) -> f64 {
+        let each = |[queries, keys]: [usize; 2]| {
+            let is_cut = self.mask == Mask::causal(Align::TopLeft);
+            of_sequence(
+                queries as f64,
+                if is_cut { keys.min(queries) } else { keys } as f64,
+            )
+        };
+        let [[batch, queries, ..], [_, keys, ..], _] = self.shapes;
+        match self.cache().pages {
+            Some(pages) => pages.lengths.iter().copied().map(each).sum(),
+            None => batch as f64 * each([queries, keys]),
         }
     }
 
-    /// The keys of a sequence that some query sees. A benchmark's mask is top-left, or none.
-    fn keys_seen(&self) -> usize {
-        let queries = self.shapes[0][1];
-        let keys = self.shapes[1][1];
-        if self.mask.right.is_some() {
-            keys.min(queries)
-        } else {
-            keys
-        }
+    /// The inputs that hold the keys and the values.
+    fn cache_inputs(&self) -> std::ops::Range<usize> {
+        1..3 - usize::from(self.cache().is_latent)
     }
 }
 
 impl Problem for Attention {
     fn tensors(&self) -> Result<Tensors> {
-        let [q @ [batch, queries, heads, _], k, v] = self.shapes;
+        let [q @ [batch, queries, heads, _], k, v, out] = self.stored_shapes();
         let ty = self.ty;
-        let out = self.output_shape();
         let mut tensors = Tensors::default()
             .input(ty, &q, NORMAL)
             .input(self.cache_type(), &k, NORMAL)
-            .input(self.cache_type(), &v, NORMAL);
+            .input_if(!self.cache().is_latent, self.cache_type(), &v, NORMAL);
         if let Some([bias, mask]) = &self.scores.tensors {
             tensors = tensors
                 .input(ty, bias, NORMAL)
                 .input(Type::U8, mask, Fill::Integers(0..2));
         }
-        if let Some(page) = self.page() {
-            let table = tensors.input(Type::U32, &[batch, k[1] / page], Fill::Shuffled);
-            tensors = table.input(Type::U32, &[batch], Fill::Listed(vec![k[1] as f64]));
+        if let Some(pages) = self.cache().pages {
+            tensors = pages.add_inputs(tensors);
         }
         Ok(match self.pass {
             Pass::Forward { .. } => tensors.output(ty, &out),
@@ -157,33 +185,42 @@ impl Problem for Attention {
         with_type!(self.ty, T in halves => Ok(reference::expected::<T>(self, inputs)))
     }
 
-    /// Those of the cache that are seen, and in the backward pass their gradients, which are
-    /// written whole.
+    /// Of the keys and values only those that are seen, and of a page table nothing.
     fn bytes(&self, tensors: &Tensors) -> usize {
-        let [batch, _, heads, size] = self.shapes[1];
+        let of_token = |input: usize| {
+            let (spec, _) = &tensors.inputs[input];
+            Spec::new(spec.ty, &spec.shape[2..]).bytes()
+        };
         let seen =
-            2 * Spec::new(self.cache_type(), &[batch, self.keys_seen(), heads, size]).bytes();
-        seen + tensors.outputs[1..].iter().map(Spec::bytes).sum::<usize>()
+            self.total(|_, keys| keys) as usize * self.cache_inputs().map(of_token).sum::<usize>();
+        let others = tensors.inputs[self.cache_inputs().end..]
+            .iter()
+            .filter(|(spec, _)| spec.ty != Type::U32);
+        let read = tensors.inputs[..1]
+            .iter()
+            .chain(others)
+            .map(|(spec, _)| spec.bytes());
+        seen + read.sum::<usize>() + tensors.output_bytes()
     }
 
     /// Of the products for the scores that the mask leaves: two forward, and five backward.
     fn operations(&self) -> Option<f64> {
-        let [[batch, queries, heads, size], [_, _, kv_heads, _], _] =
-            self.shapes.map(|shape| shape.map(|it| it as f64));
-        let keys = self.keys_seen() as f64;
-        let scores = if self.mask.right.is_some() {
-            (queries - keys / 2.0) * keys
-        } else {
-            queries * keys
+        let [
+            [_, queries, heads, size],
+            [_, _, kv_heads, _],
+            [.., value_size],
+        ] = self.shapes.map(|shape| shape.map(|it| it as f64));
+        let hidden = |queries: f64, keys: f64| match self.mask.right {
+            Some(_) => queries.min(keys).powi(2) / 2.0,
+            None => 0.0,
         };
-        let products = if let Pass::Forward { .. } = self.pass {
-            2.0
-        } else {
-            5.0
+        let scores = self.total(|queries, keys| queries * keys - hidden(queries, keys));
+        let columns = match self.pass {
+            Pass::Forward(_) => size + value_size,
+            Pass::Backward { .. } => 3.0 * size + 2.0 * value_size,
         };
         // With few queries for each key, it is the cache's bytes that take the time.
-        (queries * heads > 64.0 * kv_heads)
-            .then_some(2.0 * products * scores * batch * heads * size)
+        (queries * heads > 64.0 * kv_heads).then_some(2.0 * scores * heads * columns)
     }
 
     fn baseline(&self, _: &Device, stream: &warploom::cuda::Stream) -> Result<Baseline> {
@@ -191,7 +228,7 @@ impl Problem for Attention {
     }
 
     fn footprint(&self, tensors: &Tensors) -> usize {
-        tensors.inputs[..3]
+        tensors.inputs[..self.cache_inputs().end]
             .iter()
             .fold(0, |bytes, (spec, _)| bytes.saturating_add(spec.bytes()))
     }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use warploom::ops::attention::{self, Batch, Gradients, Output, Saved};
 use warploom::prelude::*;
 
-use super::{Attention, Pass, Scores};
+use super::{Attention, Cache, DENSE, Pass, Scores};
 use crate::array::Operands;
 use crate::plan::Plan;
 
@@ -24,49 +24,48 @@ fn layer<T: Half>(problem: &Attention) -> attention::Attention<T> {
     let layer = soft_cap
         .into_iter()
         .fold(layer, attention::Attention::soft_cap);
-    if has_alibi { layer.alibi() } else { layer }
+    let layer = if has_alibi { layer.alibi() } else { layer };
+    if problem.is_batch_invariant {
+        layer.batch_invariant()
+    } else {
+        layer
+    }
 }
 
 fn batch<'a, T: Half, C: Float>(
     operands: &mut Operands<'a>,
-    page: Option<usize>,
+    cache: &Cache,
 ) -> Result<Batch<'a, T, C>> {
-    let [q, k, v] = operands.take();
-    let q = q.read()?;
-    let k = k.read::<C, 4>()?;
-    let v = v.read::<C, 4>()?;
-    let Some(page) = page else {
-        return Ok(Batch::new(q, k, v));
+    let [q, k] = operands.take();
+    let batch = match operands.next_if(!cache.is_latent) {
+        Some(v) => Batch::new(q.read()?, k.read()?, v.read()?),
+        None => Batch::latent(q.read()?, k.read()?),
     };
-    let table = operands.next().read::<u32, 2>()?;
-    let lengths = operands.next().read()?;
-    let [_, _, heads, size] = k.shape();
-    let pages = [table.len(), page, heads, size];
-    Ok(Batch::new(q, k.reshape(pages)?, v.reshape(pages)?)
-        .pages(table)
-        .key_lengths(lengths))
+    let Some(pages) = &cache.pages else {
+        return Ok(batch);
+    };
+    let [table, lengths] = operands.take();
+    let batch = batch.pages(table.read()?).key_lengths(lengths.read()?);
+    Ok(match operands.next_if(pages.offsets.is_some()) {
+        Some(offsets) => batch.query_offsets(offsets.read()?),
+        None => batch,
+    })
 }
 
 pub(super) fn of<T: Half>(problem: &Attention, device: &Device) -> Result<Plan> {
     match problem.pass {
         _ if problem.scores.tensors.is_some() => biased::<T>(problem, device),
-        Pass::Forward {
-            has_fp8_cache: false,
-            ..
-        } => forward::<T, T>(problem, device),
-        Pass::Forward {
-            has_fp8_cache: true,
-            ..
-        } => forward::<T, e4m3>(problem, device),
+        Pass::Forward(Cache { is_fp8: false, .. }) => forward::<T, T>(problem, device),
+        Pass::Forward(Cache { is_fp8: true, .. }) => forward::<T, e4m3>(problem, device),
         Pass::Backward { in_any_order } => backward::<T>(problem, device, in_any_order),
     }
 }
 
 fn forward<T: Half, C: Float>(problem: &Attention, device: &Device) -> Result<Plan> {
     let plan = layer::<T>(problem).build(device)?;
-    let page = problem.page();
+    let cache = problem.cache();
     Plan::new(move |stream, mut operands| {
-        let batch = batch::<T, C>(&mut operands, page)?;
+        let batch = batch::<T, C>(&mut operands, &cache)?;
         Ok(plan.run(stream, batch, (), operands.next().write()?)?)
     })
 }
@@ -81,7 +80,7 @@ fn biased<T: Half>(problem: &Attention, device: &Device) -> Result<Plan> {
     let [[sequences, queries, heads, _], [_, keys, ..], _] = problem.shapes;
     let scores = [sequences, heads, queries, keys];
     Plan::new(move |stream, mut operands| {
-        let batch = batch::<T, T>(&mut operands, None)?;
+        let batch = batch::<T, T>(&mut operands, &DENSE)?;
         let [bias, mask, out] = operands.take();
         let inputs = (
             bias.read::<T, 4>()?.broadcast(scores)?,
@@ -99,7 +98,7 @@ fn backward<T: Half>(problem: &Attention, device: &Device, in_any_order: bool) -
         plan
     };
     Plan::new(move |stream, mut operands| {
-        let batch = batch(&mut operands, None)?;
+        let batch = batch(&mut operands, &DENSE)?;
         let [out, d_out, log_sum_exp, dq, dk, dv] = operands.take();
         let saved = Saved::new(out.read()?, log_sum_exp.read()?, d_out.read()?);
         Ok(plan.run(
@@ -119,7 +118,7 @@ pub(super) fn run_for_training<T: Half>(
     stream: &Stream,
     mut operands: Operands,
 ) -> Result<()> {
-    let batch = batch::<T, T>(&mut operands, None)?;
+    let batch = batch::<T, T>(&mut operands, &DENSE)?;
     let [out, _, log_sum_exp] = operands.take();
     let output = Output::new(out.write()?).log_sum_exp(log_sum_exp.write()?);
     Ok(layer::<T>(problem)

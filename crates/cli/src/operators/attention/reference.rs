@@ -3,7 +3,7 @@
 use warploom::lang::Half;
 use warploom::ops::attention::reference::{Given, Reference, Sum};
 
-use super::{Attention, Pass};
+use super::{Attention, Cache, Pass};
 use crate::bench::{Samples, Values};
 use crate::parallel;
 use crate::shape::unravel;
@@ -21,14 +21,13 @@ fn row(
     values.range(first..first + size)
 }
 
-/// Samples of `N` results of one shape, from their sums at a sequence, a token and a head.
+/// Samples of results whose shapes differ only in the last axis, from their sums along that.
 fn sampled<const N: usize>(
-    shape: [usize; 4],
+    shapes: [[usize; 4]; N],
     sums: &(dyn Fn([usize; 3]) -> [Sum; N] + Sync),
 ) -> [Samples; N] {
-    let outer = &shape[..3];
-    let size = shape[3];
-    let rows = Samples::choose(outer, SAMPLES.div_ceil(size));
+    let outer = &shapes[0][..3];
+    let rows = Samples::choose(outer, SAMPLES.div_ceil(shapes[0][3]));
     let coordinates = |row| {
         unravel(outer, row)
             .try_into()
@@ -40,7 +39,7 @@ fn sampled<const N: usize>(
     std::array::from_fn(|result| {
         Samples(
             rows.iter()
-                .flat_map(|(row, sums)| (row * size..).zip(sums[result].expected()))
+                .flat_map(|(row, sums)| (row * shapes[result][3]..).zip(sums[result].expected()))
                 .collect(),
         )
     })
@@ -49,43 +48,72 @@ fn sampled<const N: usize>(
 /// The gradients are those for the output and the log-sum-exp that the device has.
 pub(super) fn expected<T: Half>(problem: &Attention, inputs: &[Values]) -> Vec<Samples> {
     let [
-        q_shape @ [_, queries, heads, size],
-        k_shape @ [_, keys, kv_heads, _],
-        _,
+        [_, queries, heads, size],
+        [_, keys, kv_heads, _],
+        [.., value_size],
     ] = problem.shapes;
+    let [q_shape, k_shape, v_shape, out_shape] = problem.stored_shapes();
+    let Cache {
+        pages, is_latent, ..
+    } = problem.cache();
+    let pages = pages.as_deref();
+    let offsets = pages.and_then(|pages| pages.offsets.as_deref());
     let group = heads / kv_heads;
-    let slot = |sequence: usize, key: usize| match problem.page() {
-        Some(page) => inputs[3].at((sequence * keys + key) / page) as usize * page + key % page,
-        None => sequence * keys + key,
-    };
+    let slot =
+        |sequence, key| pages.map_or(sequence * keys + key, |pages| pages.slot(sequence, key));
+    let first_query =
+        |sequence: usize| offsets.map_or(sequence * queries, |offsets| offsets[sequence]);
     let with_head = |sequence: usize, head: usize, work: &mut dyn FnMut(Reference, &Given)| {
-        let of_queries =
-            |input: usize| move |query| row(&inputs[input], q_shape, [sequence, query, head]);
-        let of_keys = |input: usize| {
-            move |key| {
+        let of_queries = |input: usize, shape| {
+            move |query| {
                 row(
                     &inputs[input],
-                    k_shape,
-                    [0, slot(sequence, key), head / group],
+                    shape,
+                    [0, first_query(sequence) + query, head],
                 )
             }
         };
+        let of_keys = |input: usize, shape, size| {
+            move |key| {
+                let mut row = row(
+                    &inputs[input],
+                    shape,
+                    [0, slot(sequence, key), head / group],
+                );
+                row.truncate(size);
+                row
+            }
+        };
         let log_sum_exp = |query| inputs[5].at((sequence * heads + head) * queries + query);
-        let q = of_queries(0);
-        let k = of_keys(1);
-        let v = of_keys(2);
+        let q = of_queries(0, q_shape);
+        let k = of_keys(1, k_shape, size);
+        let v = if is_latent {
+            of_keys(1, k_shape, value_size)
+        } else {
+            of_keys(2, v_shape, value_size)
+        };
+        let lengths = pages.map_or([queries, keys], |pages| pages.lengths[sequence]);
         let given = Given {
-            out: &of_queries(3),
-            d_out: &of_queries(4),
+            out: &of_queries(3, out_shape),
+            d_out: &of_queries(4, out_shape),
             log_sum_exp: &log_sum_exp,
         };
         work(
-            Reference::new([&q, &k, &v], [queries, keys], [size; 2], problem.mask),
+            Reference::new([&q, &k, &v], lengths, [size, value_size], problem.mask),
             &given,
         );
     };
 
-    let [by_query] = sampled(q_shape, &|[sequence, query, head]| {
+    let result_shape = if let Pass::Forward(_) = problem.pass {
+        out_shape
+    } else {
+        q_shape
+    };
+    let [by_query] = sampled([result_shape], &|[batch, token, head]| {
+        let sequence = offsets.map_or(batch, |offsets| {
+            offsets.partition_point(|&first| first <= token) - 1
+        });
+        let query = batch * queries + token - first_query(sequence);
         let mut sum = Sum::new::<T>(size);
         with_head(sequence, head, &mut |reference, given| {
             sum = match problem.pass {
@@ -98,8 +126,8 @@ pub(super) fn expected<T: Half>(problem: &Attention, inputs: &[Values]) -> Vec<S
     let Pass::Backward { .. } = problem.pass else {
         return vec![by_query];
     };
-    let [dk, dv] = sampled(k_shape, &|[sequence, key, kv_head]| {
-        let mut sums = [size; 2].map(Sum::new::<T>);
+    let [dk, dv] = sampled([k_shape, v_shape], &|[sequence, key, kv_head]| {
+        let mut sums = [size, value_size].map(Sum::new::<T>);
         for head in kv_head * group..(kv_head + 1) * group {
             with_head(sequence, head, &mut |reference, given| {
                 reference.add_key_gradients(given, key, &mut sums)

@@ -5,15 +5,16 @@
 //! their ratios that count.
 
 use super::Model;
+use super::forward::MAX_BALANCED_ROWS;
 use super::resources::MAX_BLOCKS_PER_SM;
 use crate::attention::batch::Sizes;
 use crate::attention::config::MAX_SPLITS;
-use crate::attention::kernels::{mma_dim, tma_box_rows};
+use crate::attention::kernels::{mma_dim, producers, tma_box_rows};
 use crate::attention::{Align, Config, Tier};
 
 /// The bytes that a multiprocessor can take from the L2 cache in a cycle.
 const L2_BYTES_PER_CYCLE: f64 = 48.0;
-/// The cycles that the producer's one thread takes to look a page up and to issue its TMA loads.
+/// The cycles that a producer takes to look a page up and to issue its TMA loads.
 const PAGE_CYCLES: f64 = 400.0;
 /// The cycles of the combine kernel, which are mostly its launch and the latency of its loads.
 const COMBINE_CYCLES: f64 = 4000.0;
@@ -28,6 +29,7 @@ const SATURATING_SHARE: f64 = 0.8;
 /// the mainloop hides. Their peak is 4,096 by `wgmma`.
 fn operations_per_cycle(config: Config) -> f64 {
     match config.tier {
+        Tier::Hopper { .. } if config.split_values => 3200.0,
         Tier::Hopper { warpgroups: 3, .. } => 4000.0,
         Tier::Hopper { warpgroups: 4, .. } => 3500.0,
         Tier::Hopper { .. } => 3600.0,
@@ -44,23 +46,27 @@ pub(super) struct Estimate {
     pub(super) cycles: u64,
     /// Whether its last wave has enough blocks to keep the memory busy.
     pub(super) fills_last_wave: bool,
+    /// The blocks for each multiprocessor.
+    pub(super) waves: f64,
+    /// Those that a tile takes in.
+    pub(super) keys: f64,
 }
 
 impl Model<'_> {
     pub(super) fn estimate(&self, config: Config, sizes: Sizes) -> Estimate {
         let [block_m, block_n] = config.tile.map(f64::from);
         let sms = f64::from(self.sms);
-        // The portable kernel packs the heads of a group into the rows of a tile.
-        let packed_heads = if config.is_hopper() {
-            1.0
-        } else {
+        let packed_heads = if config.packs_gqa() {
             f64::from(self.layer.group())
+        } else {
+            1.0
         };
         let tiles_per_head = (sizes.queries as f64 * packed_heads / block_m)
             .ceil()
             .max(1.0);
         let tiles = (sizes.sequences * self.layer.heads) as f64 / packed_heads * tiles_per_head;
-        let kv_tiles = self.mean_visible_keys(sizes, block_m / packed_heads) / block_n;
+        let keys = self.mean_visible_keys(sizes, block_m / packed_heads);
+        let kv_tiles = keys / block_n;
         let splits = self.splits(config, tiles, kv_tiles.ceil());
 
         let exact_waves = tiles * splits / sms;
@@ -80,6 +86,8 @@ impl Model<'_> {
             config: config.with_splits(splits as u32),
             cycles: (mainloop + combine).round() as u64,
             fills_last_wave: exact_waves - (waves - 1.0) > SATURATING_SHARE,
+            waves: tiles / sms,
+            keys,
         }
     }
 
@@ -89,9 +97,12 @@ impl Model<'_> {
         let kv_elements =
             f64::from(block_n * self.layer.head_dims.map(mma_dim).iter().sum::<u32>());
         let mma = 2.0 * f64::from(block_m) * kv_elements / operations_per_cycle(config);
-        let loads = 2.0 * kv_elements / L2_BYTES_PER_CYCLE;
+        let loads =
+            2.0 * f64::from(block_n * self.loaded_columns(config, mma_dim)) / L2_BYTES_PER_CYCLE;
         let tma_boxes = match self.flags.page_size {
-            Some(page) if config.is_hopper() => block_n / tma_box_rows(page, block_n),
+            Some(page) if config.is_hopper() => {
+                block_n / tma_box_rows(page, block_n) / producers(self.flags, block_n)
+            }
             _ => 0,
         };
         // The MMAs and the loads overlap, but not wholly where they take about as long.
@@ -100,7 +111,7 @@ impl Model<'_> {
 
     /// Splits fill the device once, while each keeps a few K/V tiles.
     fn splits(&self, config: Config, tiles: f64, kv_tiles: f64) -> f64 {
-        if config.is_hopper() {
+        if !config.packs_gqa() || self.layer.is_batch_invariant {
             return 1.0;
         }
         let resident_blocks = f64::from(self.sms * self.blocks_per_sm(config));
@@ -128,13 +139,12 @@ impl Model<'_> {
             .clamp(1.0, keys.max(1.0))
     }
 
-    /// The most rows of partial results that the model's splits can give.
+    /// The most rows of partial results that the model's schedules can give.
     pub(in crate::attention) fn most_split_rows(&self) -> usize {
-        let portable = self
-            .forward_set()
-            .into_iter()
-            .filter(|config| !config.is_hopper());
-        let block_m = portable.map(|config| config.tile[0]).max().unwrap_or(0);
-        (self.sms * MAX_BLOCKS_PER_SM * block_m) as usize
+        let splitting = self.forward_set().into_iter().filter(Config::packs_gqa);
+        let block_m = splitting.map(|config| config.tile[0]).max().unwrap_or(0);
+        // A part of a balanced schedule has two slots, and there is at least one part.
+        let one_part = self.layer.kv_heads * (MAX_BALANCED_ROWS.max(self.layer.group() as usize));
+        2 * one_part.max((self.sms * MAX_BLOCKS_PER_SM * block_m) as usize)
     }
 }

@@ -2,28 +2,25 @@
 //! for the tuner.
 //!
 //! [`resources`] says which configurations fit a multiprocessor, and [`cost`] how long each takes
-//! in the forward pass.
+//! in the [`forward`] pass.
 
 mod cost;
+mod forward;
 mod resources;
 
 use std::cmp::Reverse;
 
+pub(super) use forward::Parts;
 pub(super) use resources::Mainloop;
 use warploom_runtime::Device;
 use warploom_runtime::lang::Target;
 
-use super::batch::{BatchFlags, Sizes};
-use super::config::MAX_SPLITS;
+use super::batch::BatchFlags;
 use super::problem::Layer;
-use super::{BackwardConfig, Config, Tier};
+use super::{BackwardConfig, Config};
 
-/// The fewest waves of a raster group with which the blocks' loads come out even.
-const RASTER_WAVES: u32 = 3;
 /// The smallest kernel, for when no other fits.
-const FALLBACK: Config = portable([16, 16], [1, 1], 2);
-/// See [`Model::exclusive_decode`].
-const EXCLUSIVE_DECODE: Config = portable([16, 128], [1, 4], 2);
+const FALLBACK: Config = Config::portable([16, 16], [1, 1], 2);
 
 /// A layer, the flags of a batch, and the device that they run on.
 #[derive(Clone, Copy)]
@@ -34,28 +31,6 @@ pub(super) struct Model<'a> {
     sms: u32,
 }
 
-/// Each warpgroup has 64 rows of the tile.
-fn hopper(warpgroups: u32, block_n: u32, stages: u32, buffers: u32) -> Config {
-    Config {
-        tile: [64 * warpgroups, block_n],
-        stages,
-        raster_waves: RASTER_WAVES,
-        tier: Tier::Hopper {
-            warpgroups,
-            buffers,
-        },
-    }
-}
-
-const fn portable(tile: [u32; 2], warps: [u32; 2], stages: u32) -> Config {
-    Config {
-        tile,
-        stages,
-        raster_waves: RASTER_WAVES,
-        tier: Tier::Portable { warps, splits: 1 },
-    }
-}
-
 impl<'a> Model<'a> {
     pub(super) fn new(layer: &'a Layer, flags: BatchFlags, device: &Device) -> Self {
         Self {
@@ -64,80 +39,6 @@ impl<'a> Model<'a> {
             target: device.target(),
             sms: device.sm_count(),
         }
-    }
-
-    /// The default of the forward pass: the member of the [kernel set](Self::forward_set) with the
-    /// fewest cycles.
-    pub(super) fn forward(&self, sizes: Sizes) -> Config {
-        let exclusive = self.exclusive_decode();
-        let estimates = self.forward_set().into_iter().filter_map(|config| {
-            let estimate = self.estimate(config, sizes);
-            let is_exclusive = Some(config) == exclusive;
-            // With one block to a multiprocessor, no other block streams during a split's prologue
-            // or beside a last wave that is short.
-            let keeps_memory_busy =
-                !is_exclusive || estimate.config.splits() == 1 && estimate.fills_last_wave;
-            keeps_memory_busy.then_some((estimate, is_exclusive))
-        });
-        // One block of 128 keys does the work of two of 64, so they tie. The tie goes to the fewer,
-        // longer streams.
-        let best =
-            estimates.min_by_key(|(estimate, is_exclusive)| (estimate.cycles, !is_exclusive));
-        best.map_or(FALLBACK, |(estimate, _)| estimate.config)
-    }
-
-    /// The few kernels among which the forward pass chooses, whatever the sizes are. They have no
-    /// splits yet.
-    pub(super) fn forward_set(&self) -> Vec<Config> {
-        let spill_free = |config: &Config| self.is_spill_free(Mainloop::Forward, *config);
-        let hoppers = |warpgroups, block_ns| self.hoppers(Mainloop::Forward, warpgroups, block_ns);
-        let if_aligned = |config: Option<Config>| config.filter(|_| self.flags.aligned_inputs);
-        let kernels = [
-            self.first_fit(Mainloop::Forward, hoppers(2, &[128, 80, 64, 32])),
-            // Narrow heads have more softmax than MMA, which more warpgroups hide better.
-            hoppers(3, &[128]).into_iter().find(spill_free),
-            hoppers(4, &[64]).into_iter().find(spill_free),
-            // FlashAttention-2's tile, with 32 rows to a warp.
-            if_aligned(
-                [64, 32]
-                    .map(|block_n| portable([128, block_n], [4, 1], 2))
-                    .into_iter()
-                    .find(spill_free),
-            ),
-            self.first_fit(Mainloop::Forward, self.portables()),
-            self.exclusive_decode(),
-            if_aligned(self.decode(1)),
-            if_aligned(self.decode(2)),
-        ];
-        kernels.into_iter().flatten().collect()
-    }
-
-    /// For few queries: so many warps down the tile, and the rest of four across its keys.
-    fn decode(&self, warps_m: u32) -> Option<Config> {
-        let new = |block_n: u32, stages| {
-            let warps_n = (4 / warps_m).min(block_n / 16);
-            portable([16 * warps_m, block_n], [warps_m, warps_n], stages)
-        };
-        // As many stages as let two blocks share a multiprocessor, which then has no room for a
-        // third.
-        let paired = (2..=8)
-            .rev()
-            .map(|stages| new(64, stages))
-            .filter(|&config| self.blocks_per_sm(config) > 1);
-        self.first_fit(
-            Mainloop::Forward,
-            paired.chain([new(64, 3), new(64, 2), new(32, 2)]),
-        )
-    }
-
-    /// For decoding from a dense cache: a block that has a multiprocessor to itself. The memory
-    /// then serves half as many streams, each with twice the keys in a stage.
-    fn exclusive_decode(&self) -> Option<Config> {
-        let is_dense = self.flags.aligned_inputs && self.flags.page_size.is_none();
-        let suits = |config: &Config| {
-            self.blocks_per_sm(*config) == 1 && self.is_spill_free(Mainloop::Forward, *config)
-        };
-        is_dense.then_some(EXCLUSIVE_DECODE).filter(suits)
     }
 
     /// The default of the backward pass, which depends on no sizes: for each kernel the largest
@@ -185,7 +86,7 @@ impl<'a> Model<'a> {
         }
         let pipelines = |&block_n: &u32| {
             [(4, 2), (3, 2), (2, 2), (2, 1)]
-                .map(|(stages, buffers)| hopper(warpgroups, block_n, stages, buffers))
+                .map(|(stages, buffers)| Config::hopper(warpgroups, block_n, stages, buffers))
         };
         let configs = block_ns.iter().flat_map(pipelines);
         let (with_room, others): (Vec<_>, Vec<_>) =
@@ -203,21 +104,9 @@ impl<'a> Model<'a> {
         let with_warps = move |warps| {
             block_ns
                 .iter()
-                .map(move |&block_n| portable([16 * warps, block_n], [warps, 1], 2))
+                .map(move |&block_n| Config::portable([16 * warps, block_n], [warps, 1], 2))
         };
         [4, 2].into_iter().flat_map(with_warps)
-    }
-
-    /// The default, and then the others that are worth a trial.
-    pub(super) fn forward_candidates(&self, sizes: Sizes) -> Vec<Config> {
-        let default = self.forward(sizes);
-        let is_decode = default.warp_grid()[1] * default.splits() > 1;
-        let others = if is_decode {
-            self.decode_trials(default, sizes)
-        } else {
-            self.trials(Mainloop::Forward)
-        };
-        distinct(default, others)
     }
 
     /// The default, and then the default with each other choice for one of its kernels.
@@ -248,27 +137,6 @@ impl<'a> Model<'a> {
         distinct(default, others)
     }
 
-    /// The neighbours of a decode's default: longer tiles, other stages, and half or twice the
-    /// splits.
-    fn decode_trials(&self, default: Config, sizes: Sizes) -> Vec<Config> {
-        let [block_m, block_n] = default.tile;
-        let mut trials = Vec::new();
-        for tile in [[block_m, block_n], [block_m, 2 * block_n]] {
-            for config in [2, 3, 4].map(|stages| Config {
-                tile,
-                stages,
-                ..default
-            }) {
-                if self.is_spill_free(Mainloop::Forward, config) {
-                    let splits = self.estimate(config, sizes).config.splits();
-                    let counts = [splits.div_ceil(2), splits, (2 * splits).min(MAX_SPLITS)];
-                    trials.extend(counts.map(|splits| config.with_splits(splits)));
-                }
-            }
-        }
-        trials
-    }
-
     /// The configurations of one kernel that are worth a trial where there are many queries.
     fn trials(&self, mainloop: Mainloop) -> Vec<Config> {
         let mut all = Vec::new();
@@ -277,14 +145,15 @@ impl<'a> Model<'a> {
                 for (warpgroups, buffers) in [(2, 1), (2, 2), (3, 1), (3, 2), (4, 2)] {
                     all.extend(
                         [32, 64, 80, 96, 128, 176]
-                            .map(|block_n| hopper(warpgroups, block_n, stages, buffers)),
+                            .map(|block_n| Config::hopper(warpgroups, block_n, stages, buffers)),
                     );
                 }
             } else {
                 for (block_m, warps) in [(64, 4), (128, 4), (128, 8)] {
                     all.extend(
-                        [16, 32, 64, 128]
-                            .map(|block_n| portable([block_m, block_n], [warps, 1], stages)),
+                        [16, 32, 64, 128].map(|block_n| {
+                            Config::portable([block_m, block_n], [warps, 1], stages)
+                        }),
                     );
                 }
             }

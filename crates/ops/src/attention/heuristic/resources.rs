@@ -50,10 +50,14 @@ impl Model<'_> {
         );
         let [grid_m, grid_n] = config.warp_grid();
         let shares_keys = grid_n * config.splits() > 1;
-        require!(
-            mainloop == Mainloop::Forward || !shares_keys,
-            "the backward pass splits only a tile's rows"
-        );
+        if mainloop == Mainloop::Forward {
+            self.forward_verdict(config, shares_keys)?;
+        } else {
+            require!(
+                !shares_keys && !config.split_values && !config.balanced,
+                "the backward pass splits only a tile's rows"
+            );
+        }
         if mainloop == (Mainloop::DkDv { adds_dq: true }) {
             let queries = config.tile[1];
             let splits_rows = queries.is_multiple_of(128);
@@ -83,6 +87,38 @@ impl Model<'_> {
             "it takes {needs} bytes of shared memory, and {target} has {has}"
         );
         Ok(())
+    }
+
+    fn forward_verdict(&self, config: Config, shares_keys: bool) -> Verdict {
+        let columns = mma_dim(self.layer.head_dims[1]);
+        let unit = config.value_splits() * if config.is_hopper() { 64 } else { 16 };
+        require!(
+            !config.split_values || columns.is_multiple_of(unit),
+            "to split the values, their size must be a multiple of {unit}"
+        );
+        require!(
+            config.split_values || !self.layer.has_wide_values(),
+            "values wider than 256 need `split_values`"
+        );
+        require!(
+            !config.balanced || config.packs_gqa() || self.flags.varlen_q,
+            "Hopper's kernel for prefill is balanced only where queries are packed"
+        );
+        if self.layer.is_batch_invariant {
+            let keys = self.invariant_block_n();
+            require!(
+                !shares_keys && config.tile[1] == keys,
+                "this layer is batch-invariant only if each warp takes all the keys, {keys} at a time"
+            );
+        }
+        Ok(())
+    }
+
+    /// The columns of each key and value that a stage holds, with heads that are `padded` so.
+    pub(super) fn loaded_columns(&self, config: Config, padded: fn(usize) -> u32) -> u32 {
+        let [dim_qk, dim_v] = self.layer.head_dims.map(padded);
+        let values_are_keys = self.flags.is_latent && config.packs_gqa();
+        dim_qk + if values_are_keys { 0 } else { dim_v }
     }
 
     /// Whether TMA can load the tensors, and `wgmma` multiply them.
@@ -129,7 +165,11 @@ impl Model<'_> {
         let [_, scores] = config.warp_tile();
         let columns = match mainloop {
             // O and S. On Hopper the last tile's P lives on beside them, in 16 bits.
-            Mainloop::Forward => dim_v + scores + if config.is_hopper() { scores / 2 } else { 0 },
+            Mainloop::Forward => {
+                dim_v / config.value_splits()
+                    + scores
+                    + if config.is_hopper() { scores / 2 } else { 0 }
+            }
             // dQ, S and dP.
             Mainloop::Dq => dim_qk + 2 * scores,
             Mainloop::DkDv { adds_dq } => {
@@ -195,10 +235,16 @@ impl Model<'_> {
         };
         let resident = buffers * block_m * resident_columns * 2;
         let element_bytes = if self.flags.fp8_cache.is_some() { 1 } else { 2 };
-        let streamed = config.stages * block_n * (dim_qk + dim_v) * element_bytes;
+        let streamed =
+            config.stages * block_n * self.loaded_columns(config, smem_dim) * element_bytes;
         let scratch = match mainloop {
             // For the reduction across warps: 40 floats for each row of each, and one to spare.
             Mainloop::Forward if grid_n > 1 => grid_n * block_m * 41 * 4,
+            // For P and a float of each row, or for S.
+            Mainloop::Forward if config.split_values => match config.is_hopper() {
+                true => block_m * (block_n * 2 + 4) + SHARED_OVERHEAD,
+                false => block_m * (block_n + 8) * 4,
+            },
             Mainloop::DkDv { adds_dq } => {
                 // Two floats for each query, in boxes of eight lines.
                 let stats = (config.stages * block_n.next_multiple_of(8 * STATS_LINE) * 8)

@@ -29,7 +29,7 @@ pub(super) fn attention_append(
     #[constant] flags: BatchFlags,
     #[constant] rotary: Option<RotaryFlags>,
 ) {
-    let [key_size, value_size] = layer.head_dims;
+    let [key_size, value_size] = layer.appended_dims(flags.is_latent);
     let is_aligned = flags.aligned_inputs;
     let cache_type = flags.fp8_cache.unwrap_or(layer.element);
     let declare = |name, element, [heads, size]: [usize; 2], is_written| {
@@ -61,7 +61,8 @@ pub(super) fn attention_append(
     let lanes = HeadLanes::new(key_size.max(value_size), is_aligned);
     let [key_lanes, value_lanes] = [key_size, value_size].map(|size| lanes.resized(size));
     let kv_heads = NewHeads::of(&k, lanes);
-    let q_heads = queries.as_ref().map(|[q, _]| NewHeads::of(q, key_lanes));
+    let query_lanes = HeadLanes::new(key_size, is_aligned);
+    let q_heads = queries.as_ref().map(|[q, _]| NewHeads::of(q, query_lanes));
     set_block([THREADS]);
     set_grid([kv_heads.blocks() + q_heads.map_or(0.into(), NewHeads::blocks)]);
 
@@ -69,7 +70,7 @@ pub(super) fn attention_append(
     unsafe { overlap_launch() };
     if let (Some([q, q_out]), Some(q_heads), Some(rotation)) = (&queries, q_heads, &rotation) {
         if block_index() >= kv_heads.blocks() {
-            let columns = key_lanes.columns();
+            let columns = query_lanes.columns();
             let heads = q_heads.of_block(block_index() - kv_heads.blocks());
             let loaded = Vec::from_iter(heads.iter().map(|new| new.load(q, &columns)));
             let turn = |(new, values): (&HeadAt, &Vec<AnyVal>)| {
@@ -78,7 +79,7 @@ pub(super) fn attention_append(
                 let position = rotation.position(&new, index);
                 (
                     new,
-                    rotation.apply(source, &new, key_lanes, widened(values), position),
+                    rotation.apply(source, &new, query_lanes, widened(values), position),
                 )
             };
             for (new, turned) in unroll(Vec::from_iter(heads.iter().zip(&loaded).map(turn))) {
@@ -140,7 +141,7 @@ impl NewHeads {
     }
 
     fn per_thread(self) -> u32 {
-        COLUMNS_IN_FLIGHT.div_ceil(self.lanes.per_lane()).min(4)
+        COLUMNS_IN_FLIGHT.div_ceil(self.lanes.per_lane().max(4))
     }
 
     fn per_block(self) -> u32 {

@@ -9,11 +9,11 @@ use warploom_runtime::lang::{Dim, Distribution, Filling, Half, In, Out, Val, ker
 use super::backward_stats::{BackwardStats, is_fully_masked, may_have_large_lse};
 use super::dropout::Dropout;
 use super::epilogue::Epilogue;
-use super::mask::{ScoreOrigin, SequenceMask};
+use super::mask::ScoreOrigin;
 use super::mma_dim;
 use super::params::{Params, token_major, with_heads};
 use super::pipeline::{BlockPipeline, HeadTiles, Loads};
-use super::repair::{exit_if_finite, kv_tile_alignment};
+use super::repair::exit_if_finite;
 use super::scheduler::{Partition, TileScheduler, WorkTile};
 use super::score_gradients::ScaledGradient;
 use super::scores::{LargeLse, ScoreTransform};
@@ -63,13 +63,7 @@ pub(super) fn attention_backward_dq<T: Half>(
     let smem_v = HeadTiles::new(pipeline.streamed, block_n, head_dim_v);
     let epilogue = Epilogue::<T>::new(config, &[dq_columns]);
 
-    let kv_tiles_of = |work: &WorkTile| {
-        SequenceMask::new(layer, work.sequence).kv_tiles(
-            work.tokens,
-            block_n,
-            kv_tile_alignment(layer, flags, config),
-        )
-    };
+    let kv_tiles_of = |work: &WorkTile| params.kv_tiles(work, config);
     if is_repair {
         exit_if_finite(scheduler, &|work| {
             work.sequence

@@ -1,8 +1,8 @@
-//! The reduction across the warps of a block that have each seen other keys of the same queries, as
-//! in decoding.
+//! What the warps of a block exchange where they have the same queries, as in decoding.
 
 use warploom_runtime::lang::{
-    Distribution, Element, InOut, ReadWrite, Tile, Val, Window, block_size, shared, sync_block,
+    Accumulator, Distribution, Element, Fragments, InOut, ReadWrite, Tile, Val, Window, block_size,
+    shared, sync_block, when,
 };
 
 use crate::attention::Config;
@@ -11,6 +11,7 @@ use crate::block::softmax::{SoftmaxStats, saturate};
 /// The columns of O that are added up at a time.
 const COLUMNS: u32 = 32;
 
+/// For warps that have each seen other keys.
 pub(super) struct CrossWarpReduction {
     /// `[warps_n, block_m, COLUMNS + 8]`. The padding spreads the rows over the banks, and holds
     /// each row's max and sum.
@@ -28,6 +29,11 @@ impl CrossWarpReduction {
             config,
             warp_origin,
         }
+    }
+
+    /// The block's.
+    pub(super) fn rows(&self) -> u32 {
+        self.config.tile[0]
     }
 
     /// This warp's index among those that share its rows.
@@ -95,5 +101,60 @@ impl CrossWarpReduction {
             );
             sync_block();
         }
+    }
+}
+
+/// For warps that split the columns of O, and so each need all of S. Each works out a few keys' and
+/// takes the others from shared memory.
+pub(super) struct ScoreExchange {
+    /// The block's S. The padding spreads the rows over the banks.
+    scratch: InOut<f32, 2>,
+    /// Those that a warp works out.
+    keys: u32,
+    warp_row: Val<u32>,
+    /// This warp's index among those that share its rows.
+    across: Val<u32>,
+}
+
+impl ScoreExchange {
+    /// `None` if the warps do not share S, or it is too narrow to divide.
+    pub(super) fn new(config: Config, warp_row: Val<u32>, across: Val<u32>) -> Option<Self> {
+        let [block_m, block_n] = config.tile;
+        let [_, narrowest] = Fragments::current().shape();
+        let divides = |sharers: &u32| block_n.is_multiple_of(sharers * narrowest);
+        let sharers = (2..=config.value_splits()).rfind(divides)?;
+        Some(Self {
+            scratch: shared([block_m, block_n + 8]),
+            keys: block_n / sharers,
+            warp_row,
+            across,
+        })
+    }
+
+    /// `multiply` sets an accumulator to the products from a key on. The block must have passed a
+    /// barrier since the last call.
+    pub(super) fn set_scores(
+        &self,
+        acc_s: &Accumulator,
+        multiply: &dyn Fn(&Accumulator, Val<u32>),
+    ) {
+        let shape @ [rows, all_keys] = acc_s.distribution().shape();
+        let sharers = all_keys / self.keys;
+        when(self.across.lt(sharers), || {
+            let own = Accumulator::for_warp([rows, self.keys]);
+            let first_key = self.across % sharers * self.keys;
+            multiply(&own, first_key);
+            let window = self
+                .scratch
+                .window([self.warp_row, first_key], [rows, self.keys]);
+            window.store(&own.get());
+        });
+        sync_block();
+        acc_s.set(
+            &self
+                .scratch
+                .window((self.warp_row, 0), shape)
+                .load(acc_s.distribution()),
+        );
     }
 }

@@ -1,7 +1,9 @@
 //! The epilogue's stores: through shared memory and TMA where there is room, and else straight from
 //! the registers.
 
-use warploom_runtime::lang::{Element, ReadWrite, Staging, Tile, Window, fail, spare_shared_bytes};
+use warploom_runtime::lang::{
+    Distribution, Element, ReadWrite, Staging, Tile, Window, fail, spare_shared_bytes,
+};
 
 use crate::attention::Config;
 
@@ -16,13 +18,17 @@ pub(super) struct Epilogue<T> {
     subtile: [u32; 2],
 }
 
+/// The widest subtile: a power of two that divides the columns of all these accumulators.
+fn widest(columns: &[u32]) -> u32 {
+    columns.iter().fold(64, |width: u32, columns| {
+        width.min(1 << columns.trailing_zeros())
+    })
+}
+
 /// The shape of a subtile, and how many of them each warp can stage, for accumulators of these
 /// columns.
 fn plan_subtiles(config: Config, columns: &[u32], element_bytes: u32) -> ([u32; 2], u32) {
-    // The widest power of two that divides them all.
-    let widest = columns.iter().fold(64, |width: u32, columns| {
-        width.min(1 << columns.trailing_zeros())
-    });
+    let widest = widest(columns);
     if !config.is_hopper() {
         return ([WARP_ROWS, widest], 0);
     }
@@ -52,6 +58,15 @@ impl<T: Element> Epilogue<T> {
         Self {
             staging: (slots > 0).then(|| Staging::new(warps, slots, [WARP_ROWS, subtile[1]])),
             subtile,
+        }
+    }
+
+    /// For an accumulator in this distribution, with no staging.
+    pub(super) fn direct(fragment: &Distribution) -> Self {
+        let [rows, columns] = fragment.shape();
+        Self {
+            staging: None,
+            subtile: [rows, widest(&[columns])],
         }
     }
 

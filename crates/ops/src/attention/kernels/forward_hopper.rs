@@ -17,28 +17,28 @@
 //! `release` are CUTLASS's `consumer_wait` and `consumer_release`.
 
 use warploom_runtime::lang::{
-    Dim, Distribution, Eviction, Half, Merge, MmaOperand, Out, ReadWrite, Tile, Val, Var, Vars,
-    Window, kernel, overlap_launch,
+    Dim, Distribution, Eviction, Half, Merge, MmaOperand, ReadWrite, Tile, Val, Var, Vars, Window,
+    kernel, overlap_launch,
 };
 
 use super::dropout::Dropout;
 use super::epilogue::Epilogue;
-use super::mask::{ScoreOrigin, SequenceMask};
+use super::mask::ScoreOrigin;
 use super::mma_dim;
-use super::paged_kv::KvHead;
-use super::params::{Params, token_major, with_heads};
+use super::outputs::{Launch, Outputs};
+use super::paged_kv::{KvHead, producers, tma_box_rows};
+use super::params::{Params, token_major};
 use super::pipeline::{BlockPipeline, HeadTiles};
-use super::repair::kv_tile_alignment;
-use super::scheduler::{Partition, TileScheduler, WorkTile};
+use super::scheduler::WorkTile;
 use super::scores::ScoreTransform;
-use super::sequences::{Side, TokenRange, bounded};
+use super::sequences::{TokenRange, bounded};
 use crate::attention::batch::BatchFlags;
 use crate::attention::problem::AnyAttention;
 use crate::attention::{Config, Tier};
-use crate::block::softmax::{OnlineSoftmax, SoftmaxStats, UnreducedStats, row_max};
+use crate::block::softmax::{SoftmaxStats, UnreducedStats, row_max};
 use crate::block::{ChainMmas, MmaBlock};
 
-/// The registers that a producer needs to look pages up.
+/// The registers that a producer needs to look many pages up, or varlen sequences too.
 const PAGED_PRODUCER_REGISTERS: u32 = 72;
 /// Those that a consumer needs beside O, S, P and Q.
 const SPARE_REGISTERS: u32 = 48;
@@ -53,16 +53,17 @@ struct OutputRows {
     first: Val<u32>,
 }
 
+/// It takes the [`Outputs`] of a whole launch, and then the [`Params`].
 #[kernel]
 pub(super) fn attention_forward_hopper<T: Half>(
-    out: Out<T, 4>,
-    lse: Out<f32, 3>,
     #[constant] attention: &AnyAttention,
     #[constant] flags: BatchFlags,
     #[constant] config: Config,
 ) {
+    let layer = &attention.layer;
+    let outputs = Outputs::<T>::declare(Launch::Whole, layer, flags, config);
+    let (out, lse) = outputs.finals();
     let params = Params::declare(attention, flags);
-    let layer = params.layer;
     let [head_dim, head_dim_v] = layer.head_dims;
     let [block_m, block_n] = config.tile;
     let [warpgroups, _] = config.warp_grid();
@@ -70,13 +71,18 @@ pub(super) fn attention_forward_hopper<T: Half>(
     let o_columns = mma_dim(head_dim_v);
 
     let [q, k, v] = params.qkv::<T>();
-    let out = with_heads(out, layer.heads, head_dim_v, flags.aligned_outputs);
     let sequences = params.sequences();
 
     // K and V have a ring each, so that a stage of K is released as soon as its S is done.
     let block = MmaBlock::new(config.mma_grid());
     let pipeline = BlockPipeline::new(&block, config);
-    if flags.page_size.is_some() && warpgroups == 2 {
+    let producers = producers(flags, block_n);
+    block.pipeline().set_producers(producers);
+    let boxes = flags
+        .page_size
+        .map_or(1, |page_size| block_n / tma_box_rows(page_size, block_n));
+    let is_producer_busy = boxes / producers > 2 || flags.page_size.is_some() && flags.varlen_q;
+    if is_producer_busy && warpgroups == 2 {
         block
             .pipeline()
             .set_producer_registers(PAGED_PRODUCER_REGISTERS);
@@ -84,13 +90,7 @@ pub(super) fn attention_forward_hopper<T: Half>(
     let q_ring = pipeline.resident;
     let k_ring = pipeline.streamed;
     let v_ring = block.ring(config.stages);
-    let scheduler = TileScheduler::new(
-        &sequences,
-        Partition::queries(layer, block_m),
-        layer,
-        config,
-        1.into(),
-    );
+    let scheduler = outputs.tile_scheduler(&sequences, layer, config);
     let smem_q = HeadTiles::new(q_ring, block_m, head_dim);
     let smem_k = HeadTiles::new(k_ring, block_n, head_dim);
     let smem_v = HeadTiles::new(v_ring, block_n, head_dim_v);
@@ -98,25 +98,19 @@ pub(super) fn attention_forward_hopper<T: Half>(
     let ping_pong = block.ping_pong();
 
     // Q stays in registers if they have room, and its buffer is then free for the next tile's.
-    // Closures on the scores and dropout need the spare registers, and paging gives them to the
+    // Closures on the scores and dropout need the spare registers, and many pages give them to the
     // producer.
     let f32_columns = o_columns + block_n; // O and S
     let half_columns = block_n + mma_dim(head_dim); // P and Q
     let spare = SPARE_REGISTERS + if flags.has_lse { LSE_REGISTERS } else { 0 };
     let registers = config.registers_for(f32_columns + half_columns / 2) + spare;
     let q_in_registers =
-        registers <= config.registers() && !layer.modifies_scores() && flags.page_size.is_none();
+        registers <= config.registers() && !layer.modifies_scores() && !is_producer_busy;
     // For that the next tile's Q must arrive before this tile ends, so it needs a free buffer.
     let overlaps_tiles = q_in_registers || matches!(config.tier, Tier::Hopper { buffers: 2, .. });
 
-    let kv_tiles_of = |work: &WorkTile| {
-        // A sliding window's first tile starts at the window, rounded down to so many keys.
-        let alignment = kv_tile_alignment(layer, flags, config);
-        // Queries that see no key still take one step, in which all is masked.
-        SequenceMask::new(layer, work.sequence)
-            .kv_tiles(work.tokens, block_n, alignment)
-            .at_least_one()
-    };
+    // Queries that see no key still take one step, in which all is masked.
+    let kv_tiles_of = |work: &WorkTile| params.kv_tiles(work, config).at_least_one();
 
     let producer = || {
         // Programmatic dependent launch: wait for the kernel before, and let the next one start.
@@ -124,21 +118,20 @@ pub(super) fn attention_forward_hopper<T: Half>(
         unsafe { overlap_launch() };
         for work in scheduler {
             let kv_tiles = kv_tiles_of(&work);
-            let kv_head = work.head / layer.group();
-            let kv = KvHead {
-                sequences: &sequences,
-                keys: work.sequence.visible_keys(layer),
-                head: kv_head,
-            };
+            let kv = KvHead::new(&sequences, layer, work.sequence, work.head / layer.group());
 
             // In the order of their use: K(0) and Q, and then K(j + 1) before V(j).
             kv.load_by_tma(&k, kv_tiles.first_token(0.into()), k_ring, smem_k);
             q_ring.produce(|stage| {
+                let shape = [block_m / producers, smem_q.shape[1]];
+                let row = q_ring.producer_index() * shape[0];
                 let tile = work
                     .sequence
                     .queries
-                    .tile(&q, work.head, work.first_row, smem_q.shape);
-                stage.evicting(Eviction::First).copy(&tile, &smem_q.staged);
+                    .tile(&q, work.head, work.first_row + row, shape);
+                stage
+                    .evicting(Eviction::First)
+                    .copy(&tile, &smem_q.staged.part((row, 0), shape));
             });
             for step in 0..kv_tiles.count {
                 if step + 1 < kv_tiles.count {
@@ -159,11 +152,7 @@ pub(super) fn attention_forward_hopper<T: Half>(
         let acc_o = &mmas.output; // [64, head_dim_v]
         // The last step's P, which awaits its MMA.
         let p = &mmas.middle;
-        let softmax = OnlineSoftmax::new::<T>(
-            acc_s.distribution(),
-            sequences.capacity(Side::Keys),
-            layer.fused_scale(flags.has_scales),
-        );
+        let softmax = params.online_softmax::<T>(acc_s.distribution());
         // The output rows that `acc_o` holds. In a tile's first step they are still the previous
         // tile's.
         let o_rows = Vars::new(OutputRows::default());
@@ -206,10 +195,10 @@ pub(super) fn attention_forward_hopper<T: Half>(
             };
             let queries = if flags.varlen_q { queries } else { whole_axis };
 
-            store(&queries.tile(&out, head, first, [warpgroup_m, o_columns]));
+            store(&queries.tile(out, head, first, [warpgroup_m, o_columns]));
             if flags.has_lse {
                 queries
-                    .tile(&token_major(&lse), head, first, [warpgroup_m, 1])
+                    .tile(&token_major(lse), head, first, [warpgroup_m, 1])
                     .store(&stats.lse());
             }
             mmas.restart();

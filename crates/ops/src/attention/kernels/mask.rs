@@ -3,6 +3,7 @@
 
 use warploom_runtime::lang::{Dim, Distribution, Tile, Val};
 
+use super::scheduler::Share;
 use super::sequences::{Sequence, bounded};
 use crate::attention::problem::Layer;
 use crate::attention::{Align, MAX_TOKENS};
@@ -84,13 +85,16 @@ impl TileRange {
         }
     }
 
-    /// One of so many nearly equal splits of it.
-    pub(super) fn split(self, index: Val<u32>, splits: Val<u32>) -> Self {
-        let before =
-            |index: Val<u32>| self.count / splits * index + (self.count % splits).min(index);
+    pub(super) fn share(self, share: Share) -> Self {
+        let [start, end] = match share {
+            Share::All => return self,
+            Share::Split { index, count } => [index, index + 1]
+                .map(|index| self.count / count * index + (self.count % count).min(index)),
+            Share::Piece { steps, .. } => steps.map(|step| step.min(self.count)),
+        };
         Self {
-            first: self.first + before(index),
-            count: before(index + 1) - before(index),
+            first: self.first + start,
+            count: end - start,
             ..self
         }
     }
@@ -127,6 +131,12 @@ impl SequenceMask {
         let start = self.start.map(|start| first + start);
         let end = self.end.map(|end| last + end);
         TileRange::covering(start, end, self.sequence.keys.len, size, alignment)
+    }
+
+    /// The first key that any of the sequence's queries sees.
+    pub(super) fn first_key(&self) -> Val<u32> {
+        self.start
+            .map_or(0.into(), |start| bounded(start.max(0).bitcast()))
     }
 
     /// The tiles of queries that see any key from the first of these to the last.

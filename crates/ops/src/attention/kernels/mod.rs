@@ -23,6 +23,7 @@ mod backward_dq;
 mod backward_postprocess;
 mod backward_preprocess;
 mod backward_stats;
+mod balance;
 mod combine;
 mod cross_warp;
 mod dq_exchange;
@@ -30,9 +31,11 @@ mod dropout;
 mod epilogue;
 mod forward_hopper;
 mod forward_portable;
+mod forward_wide;
 mod head_lanes;
 mod kv_tiles;
 mod mask;
+mod outputs;
 mod paged_kv;
 mod params;
 mod pipeline;
@@ -52,26 +55,27 @@ use backward_preprocess::attention_backward_preprocess;
 pub(super) use backward_stats::STATS_LINE;
 use combine::attention_combine;
 use forward_hopper::attention_forward_hopper;
-use forward_portable::{attention_forward_portable, attention_forward_split_kv};
-pub(super) use paged_kv::tma_box_rows;
-use repair::REPAIR;
+use forward_portable::attention_forward_portable;
+use forward_wide::attention_forward_wide;
+pub(super) use outputs::Launch;
+pub(super) use paged_kv::{producers, tma_box_rows};
 pub(super) use repair::needs_repair;
+use repair::repair_config;
 pub(super) use rotary::RotaryFlags;
 use warploom_runtime::Result;
 use warploom_runtime::lang::{Target, bf16, f16, ir};
 
-use super::Config;
 use super::batch::BatchFlags;
-use super::problem::AnyAttention;
+use super::problem::{AnyAttention, MAX_NARROW_SIZE};
+use super::{Config, Tier};
 use crate::types::with_type;
 
 /// A kernel, with those of its constants that are neither the layer's nor the batch's.
 #[derive(Clone, Copy, Hash)]
 pub(super) enum Kernel {
-    Forward(Config),
+    Forward(Config, Launch),
     ForwardRepair,
-    SplitKv(Config),
-    Combine,
+    Combine { has_cuts: bool },
     Preprocess { clears_dq: bool },
     DkDv(Config, Gradients),
     Dq(Config),
@@ -94,16 +98,21 @@ impl Kernel {
                 })
             };
         }
+        let repair = repair_config(&attention.layer);
         Ok(match self {
-            Self::Forward(config) if config.is_hopper() => trace!(attention_forward_hopper, config),
-            Self::Forward(config) => trace!(attention_forward_portable, config, false),
-            Self::ForwardRepair => trace!(attention_forward_portable, REPAIR, true),
-            Self::SplitKv(config) => trace!(attention_forward_split_kv, config),
-            Self::Combine => trace!(attention_combine),
+            Self::Forward(config, launch) => match config.tier {
+                Tier::Portable { .. } => trace!(attention_forward_portable, config, launch),
+                Tier::Hopper { .. } if config.split_values => {
+                    trace!(attention_forward_wide, config, launch)
+                }
+                Tier::Hopper { .. } => trace!(attention_forward_hopper, config),
+            },
+            Self::ForwardRepair => trace!(attention_forward_portable, repair, Launch::Repair),
+            Self::Combine { has_cuts } => trace!(attention_combine, has_cuts),
             Self::Preprocess { clears_dq } => trace!(attention_backward_preprocess, clears_dq),
             Self::DkDv(config, gradients) => trace!(attention_backward_dkdv, config, gradients),
             Self::Dq(config) => trace!(attention_backward_dq, config, false),
-            Self::DqRepair => trace!(attention_backward_dq, REPAIR, true),
+            Self::DqRepair => trace!(attention_backward_dq, repair, true),
             Self::Postprocess => trace!(attention_backward_postprocess),
             Self::Append(rotary) => {
                 attention_append::trace(target, &attention.layer, flags, rotary)?.into_ir()
@@ -112,13 +121,13 @@ impl Kernel {
     }
 }
 
-/// A head's size, padded with zeros to the K of an MMA.
+/// A head's size, padded with zeros to the K of an MMA, or so that four warps can split a wide one.
 pub(super) fn mma_dim(head_dim: usize) -> u32 {
-    head_dim.next_multiple_of(16) as u32
+    head_dim.next_multiple_of(if head_dim > MAX_NARROW_SIZE { 64 } else { 16 }) as u32
 }
 
 /// A head's size, padded so that the swizzled panels of its tiles in shared memory are at least 64
 /// bytes wide.
 pub(super) fn smem_dim(head_dim: usize) -> u32 {
-    head_dim.next_multiple_of(32) as u32
+    mma_dim(head_dim).next_multiple_of(32)
 }

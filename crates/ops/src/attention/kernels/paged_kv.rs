@@ -2,12 +2,14 @@
 //! a box for each page.
 
 use warploom_runtime::lang::{
-    Access, AnyView, Element, In, Ring, Val, View, Window, block_size, device, device_assert,
-    thread_index,
+    AnyView, Element, In, Ring, Val, Window, block_size, device, device_assert, thread_index,
 };
 
+use super::mask::SequenceMask;
 use super::pipeline::HeadTiles;
-use super::sequences::{Sequences, TokenRange, bounded};
+use super::sequences::{Sequence, Sequences, TokenRange, bounded};
+use crate::attention::batch::BatchFlags;
+use crate::attention::problem::Layer;
 
 /// The most rows of a K/V tile that never cross from one page into the next.
 pub(in crate::attention) fn tma_box_rows(page_size: u32, block_n: u32) -> u32 {
@@ -17,24 +19,58 @@ pub(in crate::attention) fn tma_box_rows(page_size: u32, block_n: u32) -> u32 {
         .unwrap_or(1)
 }
 
+/// The producers that share a K/V tile's pages. One thread cannot issue the copies of small ones as
+/// fast as they are used.
+pub(in crate::attention) fn producers(flags: BatchFlags, block_n: u32) -> u32 {
+    let boxes = flags
+        .page_size
+        .map_or(1, |page_size| block_n / tma_box_rows(page_size, block_n));
+    1 << boxes.trailing_zeros().min(2)
+}
+
 /// One K/V head of one sequence.
 #[derive(Clone, Copy)]
 pub(super) struct KvHead<'a> {
-    pub(super) sequences: &'a Sequences<'a>,
-    pub(super) keys: TokenRange,
-    pub(super) head: Val<u32>,
+    sequences: &'a Sequences<'a>,
+    /// Up to the last that a query sees.
+    keys: TokenRange,
+    /// The first that a query sees, if tiles may start in an earlier page. That is not looked up.
+    start: Option<Val<u32>>,
+    head: Val<u32>,
 }
 
-impl KvHead<'_> {
-    /// The tile from its `first` key, for threads to load or store.
-    pub(super) fn tile<C: Element, A: Access>(
+impl<'a> KvHead<'a> {
+    pub(super) fn new(
+        sequences: &'a Sequences<'a>,
+        layer: &Layer,
+        sequence: Sequence,
+        head: Val<u32>,
+    ) -> Self {
+        let is_paged = sequences.flags.page_size.is_some();
+        let starts_early = is_paged && layer.is_batch_invariant && layer.skips_first_keys();
+        Self {
+            sequences,
+            keys: sequence.visible_keys(layer),
+            start: starts_early.then(|| SequenceMask::new(layer, sequence).first_key()),
+            head,
+        }
+    }
+
+    /// The tile from its `first` key, for threads to load.
+    pub(super) fn tile<C: Element>(
         &self,
-        cache: &View<C, 4, A>,
+        cache: &In<C, 4>,
         first: Val<u32>,
         shape: [u32; 2],
-    ) -> Window<C, A> {
-        self.keys
-            .window(&self.matrix(cache.clone().into()).typed(), first, shape)
+    ) -> Window<C> {
+        let matrix: In<C, 2> = self.matrix(cache.clone().into()).typed();
+        let Some(start) = self.start else {
+            return self.keys.window(&matrix, first, shape);
+        };
+        let start = start.min(self.keys.len);
+        matrix
+            .slice(0, start, self.keys.len - start)
+            .window((first - start, 0), shape)
     }
 
     /// Its keys or its values as `[tokens, head_dim]`.
@@ -55,7 +91,8 @@ impl KvHead<'_> {
             return;
         };
         let table = &self.sequences.tables.pages;
-        let first_entry = start / page_size + thread_index();
+        let first_entry =
+            self.start.map_or(start, |seen| seen.max(start)) / page_size + thread_index();
         for entry in (first_entry..end.min(self.keys.len).div_ceil(page_size)).step_by(block_size())
         {
             device_assert!(
@@ -65,7 +102,7 @@ impl KvHead<'_> {
         }
     }
 
-    /// Has the producer's thread fill a ring's next stage by TMA, with the tile from its `first`
+    /// Has the [`producers`] fill a ring's next stage by TMA, with the tile from its `first`
     /// key.
     #[device]
     pub(super) fn load_by_tma<T: Element>(
@@ -79,9 +116,15 @@ impl KvHead<'_> {
         let page_size = self.sequences.flags.page_size;
         let box_rows = page_size.map_or(block_n, |page_size| tma_box_rows(page_size, block_n));
         let box_shape = [box_rows, columns];
-        let box_count = block_n / box_rows;
-        let destination = |index: Val<u32>| to.staged.part((index * box_rows, 0), box_shape);
-        if page_size.is_some() && first + block_n <= self.keys.len {
+        let producer = ring.producer_index();
+        let box_count = block_n / box_rows / ring.producers();
+        let own_row = producer * (box_count * box_rows);
+        let destination =
+            |index: Val<u32>| to.staged.part((own_row + index * box_rows, 0), box_shape);
+        let first = first + own_row;
+        let is_whole = first + box_count * box_rows <= self.keys.len;
+        if page_size.is_some() && is_whole && self.start.map_or(true.into(), |start| first >= start)
+        {
             let boxes = self.whole_boxes(cache, first, box_count, box_shape);
             ring.produce(|stage| {
                 (0u32..)
@@ -150,12 +193,14 @@ impl KvHead<'_> {
         let Self {
             sequences,
             keys,
+            start,
             head,
         } = *self;
         let Some(page_size) = sequences.flags.page_size else {
             return keys.tile(cache, head, first, shape);
         };
-        let is_used = first.lt(keys.len);
+        let is_used =
+            first.lt(keys.len) & start.map_or(true.into(), |start| start.lt(first + shape[0]));
         let page = sequences
             .tables
             .pages
@@ -167,7 +212,7 @@ impl KvHead<'_> {
         let rest = TokenRange {
             batch: page,
             start: first % page_size,
-            len: bounded(keys.len - first.min(keys.len)),
+            len: bounded(is_used.select(keys.len - first, 0)),
         };
         rest.tile(cache, head, 0.into(), shape)
     }

@@ -1,10 +1,17 @@
 //! The parameters that the kernels have in common. They follow those in a kernel's own signature.
 
-use warploom_runtime::lang::{Access, AnyView, Element, In, Parameter, Val, View};
+use warploom_runtime::lang::{
+    Access, AnyView, Distribution, Element, Half, In, Parameter, Val, View,
+};
 
-use super::sequences::{Sequences, bounded};
+use super::mask::{SequenceMask, TileRange};
+use super::repair::kv_tile_alignment;
+use super::scheduler::WorkTile;
+use super::sequences::{Sequences, Side, bounded};
 use crate::attention::batch::BatchFlags;
 use crate::attention::problem::{AnyAttention, Layer, ScoreMod};
+use crate::attention::{Config, MAX_TOKENS};
+use crate::block::OnlineSoftmax;
 
 /// A batch and the layer's closures, as a kernel has them: FlashAttention's `Flash_fwd_params`. A
 /// tensor that the flags say the batch lacks is empty.
@@ -66,7 +73,7 @@ impl<'a> Params<'a> {
         let v = AnyView::declare("v", cache_type, 4, false);
 
         let queries = q.shape()[1];
-        let as_cache = |tensor, head_dim| {
+        let as_cache = |tensor: AnyView, head_dim| {
             let tensor = with_any_heads(tensor, layer.kv_heads, head_dim, flags.aligned_inputs);
             let tensor = with_page_size(tensor, flags);
             // Keys that no query sees are cut off. Where the host knows the end, that must be a
@@ -78,11 +85,15 @@ impl<'a> Params<'a> {
             let visible = (bounded(queries) + lookahead).min(tensor.shape()[1]);
             tensor.transform(|layout| layout.slice(1, 0, visible))
         };
+        let v = match flags.is_latent {
+            true => as_cache(v, head_dim).transform(|layout| layout.slice(3, 0, head_dim_v as u32)),
+            false => as_cache(v, head_dim_v),
+        };
         Self {
             layer,
             flags,
             k: as_cache(k, head_dim),
-            v: as_cache(v, head_dim_v),
+            v,
             q: with_any_heads(q, layer.heads, head_dim, flags.aligned_inputs),
             tables: Tables::declare("tables"),
             sinks: In::declare("sinks"),
@@ -103,6 +114,28 @@ impl<'a> Params<'a> {
 
     pub(super) fn sequences(&self) -> Sequences<'_> {
         Sequences::new(&self.tables, self.flags, self.q.shape(), self.k.shape())
+    }
+
+    /// The K/V tiles of a tile of queries, or of its share of them.
+    pub(super) fn kv_tiles(&self, work: &WorkTile, config: Config) -> TileRange {
+        let alignment = kv_tile_alignment(self.layer, self.flags, config);
+        SequenceMask::new(self.layer, work.sequence)
+            .kv_tiles(work.tokens, config.tile[1], alignment)
+            .share(work.share)
+    }
+
+    /// For weights that are rounded to `T`, and tiles of S in this distribution.
+    pub(super) fn online_softmax<T: Half>(&self, scores: &Distribution) -> OnlineSoftmax {
+        // The bound on the keys reaches the rounding of P.
+        let max_keys = match self.layer.is_batch_invariant {
+            true => (MAX_TOKENS as u32).into(),
+            false => self.sequences().capacity(Side::Keys),
+        };
+        OnlineSoftmax::new::<T>(
+            scores,
+            max_keys,
+            self.layer.fused_scale(self.flags.has_scales),
+        )
     }
 
     /// What the stored keys of a head are multiplied by, if anything.

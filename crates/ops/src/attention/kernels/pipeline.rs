@@ -6,7 +6,7 @@ use warploom_runtime::lang::{
     overlap_launch,
 };
 
-use super::scheduler::{TileScheduler, WorkTile};
+use super::scheduler::WorkTile;
 use super::{mma_dim, smem_dim};
 use crate::attention::batch::BatchFlags;
 use crate::attention::{Config, Tier};
@@ -108,7 +108,7 @@ impl<'a> BlockPipeline<'a> {
     /// rows, which it must release, and its mainloop.
     pub(super) fn run(
         &self,
-        scheduler: TileScheduler,
+        scheduler: impl DeviceIterator<Item = WorkTile> + Copy,
         loads: Loads,
         consume: &dyn Fn(&WorkTile, Stage, StagedLoop),
     ) {

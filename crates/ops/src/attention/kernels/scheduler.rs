@@ -13,6 +13,7 @@ use warploom_runtime::lang::{
     set_grid, sync_warp, when,
 };
 
+use super::balance::LongSequences;
 use super::sequences::{Sequence, Sequences, Side, last_at_most};
 use crate::attention::problem::Layer;
 use crate::attention::{Config, MAX_TOKENS};
@@ -38,6 +39,69 @@ impl Partition {
             block_m,
         }
     }
+
+    /// Those of a kernel of the forward pass.
+    pub(super) fn forward(layer: &Layer, config: Config) -> Self {
+        let by_head = Self::queries(layer, config.tile[0]);
+        if !config.packs_gqa() {
+            return by_head;
+        }
+        Self {
+            heads: layer.kv_heads,
+            rows_per_token: layer.group(),
+            ..by_head
+        }
+    }
+
+    /// One of the tiles of a sequence's head, with all its keys.
+    pub(super) fn tile(&self, sequence: Sequence, head: Val<u32>, index: Val<u32>) -> WorkTile {
+        let Self {
+            side,
+            rows_per_token,
+            block_m,
+            ..
+        } = *self;
+        // The bound changes nothing, but shows the compiler that the product does not wrap.
+        let first_row = index.min(2 * MAX_TOKENS as u32 / block_m) * block_m;
+        let last_token =
+            ((first_row + (block_m - 1)) / rows_per_token).min(sequence.tokens(side).len - 1);
+        WorkTile {
+            sequence,
+            head,
+            first_row,
+            tokens: [first_row / rows_per_token, last_token],
+            share: Share::All,
+            is_in_reverse_wave: false.into(),
+        }
+    }
+}
+
+/// Which of a tile's keys fall to one block.
+#[derive(Clone, Copy)]
+pub(super) enum Share {
+    All,
+    /// One of so many nearly equal splits.
+    Split {
+        index: Val<u32>,
+        count: Val<u32>,
+    },
+    /// Some steps of a [balanced](super::balance) schedule. Unless they are all, their results go to
+    /// a slot.
+    Piece {
+        steps: [Val<u32>; 2],
+        slot: Val<u32>,
+        is_whole: Val<bool>,
+    },
+}
+
+impl Share {
+    pub(super) fn is_first(&self) -> Val<bool> {
+        match *self {
+            Self::All => true.into(),
+            Self::Split { index, .. } => index.eq(0),
+            Self::Piece { slot, .. } => (slot % 2).eq(1),
+        }
+    }
 }
 
 /// A loop over it has the tiles that fall to this block.
@@ -51,6 +115,9 @@ pub(super) struct TileScheduler<'a> {
     tiles_per_head: Val<u32>,
     heads_per_group: Val<u32>,
     blocks: Val<u32>,
+    splits: Val<u32>,
+    /// The only varlen sequences that it has, if not all.
+    long: Option<&'a LongSequences>,
 }
 
 /// One tile of one head of one sequence.
@@ -62,6 +129,7 @@ pub(super) struct WorkTile {
     pub(super) first_row: Val<u32>,
     /// Its first token and its last.
     pub(super) tokens: [Val<u32>; 2],
+    pub(super) share: Share,
     /// Whether its wave is assigned in reverse. The tiles of such a wave end together, and those of
     /// the others start together.
     pub(super) is_in_reverse_wave: Val<bool>,
@@ -117,8 +185,14 @@ impl<'a> TileScheduler<'a> {
             heads_per_group,
             is_persistent,
             blocks,
+            splits,
             ..all
         }
+    }
+
+    /// For only the listed sequences, if there is a list.
+    pub(super) fn only(self, long: Option<&'a LongSequences>) -> Self {
+        Self { long, ..self }
     }
 
     /// One raster group, and a block for each tile.
@@ -155,6 +229,8 @@ impl<'a> TileScheduler<'a> {
             tiles_per_head,
             heads_per_group,
             blocks,
+            splits: 1.into(),
+            long: None,
         }
     }
 
@@ -166,6 +242,11 @@ impl<'a> TileScheduler<'a> {
             ..
         } = *self;
         let tiles = self.tiles_per_head.max(1);
+        if self.long.is_some() {
+            // One raster group, since to make more would take divisions on the device.
+            let heads = self.partition.heads as u32;
+            return [index % heads, tiles - 1 - index / heads];
+        }
         let tiles_per_group = (heads_per_group * tiles).max(1);
         let group = index / tiles_per_group;
         let within = index % tiles_per_group;
@@ -199,6 +280,9 @@ impl<'a> TileScheduler<'a> {
             ..
         } = self.partition;
         let offsets = self.sequences.offsets(side)?;
+        if let Some(long) = self.long {
+            return Some(long.find(tile));
+        }
         let first_tile =
             |sequence: Val<u32>| offsets.load(sequence) * rows_per_token / block_m + sequence;
         let sequence = last_at_most(self.sequences.count(), tile, &first_tile);
@@ -218,31 +302,24 @@ impl<'a> TileScheduler<'a> {
         is_in_reverse_wave: Val<bool>,
         body: &dyn Fn(WorkTile),
     ) {
-        let Partition {
-            side,
-            rows_per_token,
-            block_m,
-            ..
-        } = self.partition;
+        let side = self.partition.side;
         let [sequence, tile] = self.find_sequence(tile).unwrap_or([batch, tile]);
         let sequence = self.sequences.get(sequence);
-        let len = sequence.tokens(side).len;
-
-        // The bound changes nothing, but shows the compiler that the product does not wrap.
-        let first_row = tile.min(2 * MAX_TOKENS as u32 / block_m) * block_m;
-        let first_token = first_row / rows_per_token;
-        let last_token = ((first_row + (block_m - 1)) / rows_per_token).min(len - 1);
-        let tokens = [first_token, last_token];
+        let share = match self.splits.constant() {
+            Some(1) => Share::All,
+            _ => Share::Split {
+                index: block_coordinates::<2>()[1] % self.splits,
+                count: self.splits,
+            },
+        };
         let work = WorkTile {
-            sequence,
-            head,
-            first_row,
-            tokens,
+            share,
             is_in_reverse_wave,
+            ..self.partition.tile(sequence, head, tile)
         };
         // The count of varlen tiles is an upper bound, so some are empty.
         if self.sequences.offsets(side).is_some() {
-            when(first_token.lt(len), || body(work))
+            when(work.tokens[0].lt(sequence.tokens(side).len), || body(work))
         } else {
             body(work)
         }
@@ -267,12 +344,23 @@ impl<'a> TileScheduler<'a> {
     }
 
     fn visit_all(&self, body: &dyn Fn(WorkTile)) {
-        if !self.is_persistent {
-            let [block] = block_coordinates::<1>();
-            return self.visit(self.coordinates(block), false.into(), body);
+        let real = self.long.map_or(*self, |long| {
+            let tiles_per_head = long.tiles().min(self.tiles_per_head);
+            Self {
+                tiles_per_head,
+                ..*self
+            }
+        });
+        if real.is_persistent {
+            let visit = |wave| real.visit(real.coordinates_in(wave), (wave % 2).eq(1), body);
+            return range(0, real.waves()).for_each(visit);
         }
-        range(0, self.waves())
-            .for_each(|wave| self.visit(self.coordinates_in(wave), (wave % 2).eq(1), body));
+        let [block] = block_coordinates::<1>();
+        let visit = || real.visit(real.coordinates(block), false.into(), body);
+        match real.long {
+            Some(_) => when(block.lt(real.batch_heads * real.tiles_per_head), visit),
+            None => visit(),
+        }
     }
 
     /// A loop over a persistent block's tiles, whose body is also given a closure that decodes the

@@ -17,9 +17,21 @@ pub(in crate::attention) struct Args<'a> {
     pub(in crate::attention) k: Operand<'a>,
     pub(in crate::attention) v: Operand<'a>,
     pub(in crate::attention) k_cache: Operand<'a>,
-    pub(in crate::attention) v_cache: Operand<'a>,
+    /// `None` if the other is latent.
+    pub(in crate::attention) v_cache: Option<Operand<'a>>,
     pub(in crate::attention) tables: Tables<'a>,
     pub(in crate::attention) rotary: Option<AnyRotary<'a>>,
+}
+
+impl<'a> Args<'a> {
+    /// Where the new keys go, and the new values.
+    fn caches(&self, layer: &Layer) -> [Operand<'a>; 2] {
+        let [key_size, value_size] = layer.head_dims;
+        match &self.v_cache {
+            Some(v_cache) => [self.k_cache.clone(), v_cache.clone()],
+            None => [value_size..key_size, 0..value_size].map(|part| self.k_cache.slice(3, part)),
+        }
+    }
 }
 
 /// A [`Rotary`](crate::attention::Rotary) with its type erased.
@@ -125,34 +137,42 @@ impl Operator for AppendOperator {
             rotary,
         } = args;
         let layer = &self.0.layer;
-        let Layer {
-            kv_heads,
-            head_dims: [key_size, value_size],
-            ..
-        } = *layer;
+        let is_latent = v_cache.is_none();
+        if is_latent {
+            layer.check_latent()?;
+        }
+        let kv_heads = layer.kv_heads;
+        let [key_size, value_size] = layer.appended_dims(is_latent);
         let [batch, tokens, ..] = extents(k);
         let [rows, slots, ..] = extents(k_cache);
         check_shape("k", k.shape(), &[batch, tokens, kv_heads, key_size])?;
         check_shape("v", v.shape(), &[batch, tokens, kv_heads, value_size])?;
+        let cache_shape = |size| [rows, slots, kv_heads, size];
         check_shape(
             "the cache of keys",
             k_cache.shape(),
-            &[rows, slots, kv_heads, key_size],
+            &cache_shape(layer.head_dims[0]),
         )?;
-        check_shape(
-            "the cache of values",
-            v_cache.shape(),
-            &[rows, slots, kv_heads, value_size],
-        )?;
+        if let Some(v_cache) = v_cache {
+            check_shape(
+                "the cache of values",
+                v_cache.shape(),
+                &cache_shape(value_size),
+            )?;
+        }
         let (sizes, mut flags) = tables.check(k, k_cache)?;
-        flags.aligned_inputs = [k, v, k_cache, v_cache].into_iter().all(is_aligned);
+        flags.is_latent = is_latent;
+        flags.aligned_inputs = [k, v]
+            .into_iter()
+            .chain(&args.caches(layer))
+            .all(is_aligned);
         let mut rotary_flags = None;
         if let Some(rotary) = rotary {
             let checked = rotary.check(layer, extents(k))?;
             flags.aligned_inputs &= rotary.is_aligned(checked);
             rotary_flags = Some(checked);
         }
-        let has_tokens = sizes.sequences > 0 && !k.is_empty();
+        let has_tokens = sizes.sequences > 0 && !v.is_empty();
         Ok(has_tokens.then_some((flags, rotary_flags)))
     }
 
@@ -170,7 +190,8 @@ impl Operator for AppendOperator {
         let Some((flags, rotary)) = *class else {
             return Ok(());
         };
-        let [k, v, k_cache, v_cache] = [&args.k, &args.v, &args.k_cache, &args.v_cache].map(Tensor);
+        let [k_cache, v_cache] = &args.caches(&self.0.layer);
+        let [k, v, k_cache, v_cache] = [&args.k, &args.v, k_cache, v_cache].map(Tensor);
         let mut arguments = SmallVec::<[_; 13]>::from_iter([
             Argument::Tables(&args.tables),
             k,
@@ -188,8 +209,9 @@ impl Operator for AppendOperator {
             .rotary
             .iter()
             .flat_map(|rotary| rotary.queries.iter().flatten());
-        [&args.k, &args.v, &args.k_cache, &args.v_cache]
+        [&args.k, &args.v, &args.k_cache]
             .into_iter()
+            .chain(&args.v_cache)
             .chain(queries)
             .cloned()
             .collect()

@@ -73,11 +73,11 @@ impl Operator for BackwardOperator {
     ) -> Result<Class> {
         let layer = &self.attention.layer;
         let (sizes, flags) = batch.check(layer)?;
-        let is_plain = flags.page_size.is_none() && !flags.has_scales;
+        let is_plain = flags.page_size.is_none() && !flags.has_scales && !flags.is_latent;
         ensure!(
             is_plain,
             "attention",
-            "the backward pass takes no pages and no scales"
+            "the backward pass takes no pages, no scales and no latent cache"
         );
         let [dq, dk, dv] = gradients;
         check_shape("the output", saved.out.shape(), &batch.out_shape(layer))?;

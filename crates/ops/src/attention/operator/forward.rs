@@ -1,20 +1,23 @@
-//! The forward pass: one kernel, or a split-KV kernel and its combine, and then any repair.
+//! The forward pass: the choice of its configuration, and warming.
 
-use warploom_runtime::lang::ir::Type;
+use std::collections::HashMap;
+
+use parking_lot::Mutex;
 use warploom_runtime::{Device, Result, Stream};
 
-use super::Argument::{self, Absent, Count, Params, Tensor};
-use super::{Class, ClosureInputs, NoInputs, alloc_bytes, launch, problem_name, volume};
+use super::forward_launches::Launches;
+use super::{Class, ClosureInputs, NoInputs, alloc_bytes, problem_name, volume};
 use crate::attention::Config;
 use crate::attention::batch::{AnyBatch, BatchFlags, check_shape, is_aligned};
 use crate::attention::heuristic::{Mainloop, Model};
-use crate::attention::kernels::{Kernel, needs_repair};
 use crate::attention::problem::AnyAttention;
 use crate::tuning::Ranked;
 use crate::{Launcher, Operand, Operator, Plan, WorkspaceRef};
 
 /// How many times the workspace of the model's own choices a tuned one may take.
 const TUNED_WORKSPACE: usize = 4;
+/// The sequences of a mixed batch that warming reserves workspace for, unless it is given more.
+const WARMED_SEQUENCES: usize = 1 << 16;
 
 /// The tensors of one run. They have the types of the layer, and the inputs are those that its
 /// closures declare.
@@ -28,6 +31,7 @@ pub(in crate::attention) struct Args<'a> {
 struct ForwardOperator {
     attention: AnyAttention,
     device: Device,
+    decode_configs: Mutex<HashMap<BatchFlags, Config>>,
 }
 
 impl Operator for ForwardOperator {
@@ -99,52 +103,36 @@ impl Operator for ForwardOperator {
         &config: &Config,
         args: &mut Args,
     ) -> Result<()> {
-        let Args {
-            batch,
-            inputs,
-            out,
-            lse,
-        } = &*args;
-        if class.sizes.sequences == 0 || batch.q.is_empty() {
+        if class.sizes.sequences == 0 || args.batch.q.is_empty() {
             return Ok(());
         }
-        if config.splits() == 1 {
-            let arguments = [
-                Tensor(out),
-                Argument::optional(lse, 3),
-                Params(batch, *inputs),
-            ];
-            // SAFETY: these are its parameters.
-            unsafe {
-                launch(
-                    launcher,
-                    &self.attention,
-                    Kernel::Forward(config),
-                    class.flags,
-                    &arguments,
-                )
-            }?;
-        } else {
-            self.launch_split_kv(launcher, class.flags, config, args)?;
-        }
-        if needs_repair(&self.attention.layer, class.flags, config) {
-            let flags = BatchFlags {
-                has_lse: false,
-                ..class.flags
+        let mut launches = Launches {
+            launcher,
+            attention: &self.attention,
+            flags: class.flags,
+            args,
+        };
+        if config.balanced {
+            let model = self.model(class);
+            let is_mixed = class.flags.varlen_q;
+            let short = if is_mixed {
+                self.decode_config(class)
+            } else {
+                config
             };
-            let arguments = [Tensor(out), Absent(3), Params(batch, *inputs)];
-            // SAFETY: these are its parameters.
-            unsafe {
-                launch(
-                    launcher,
-                    &self.attention,
-                    Kernel::ForwardRepair,
-                    flags,
-                    &arguments,
-                )
-            }?;
+            let parts = model.parts(short, class.sizes);
+            launches.balanced(
+                short,
+                parts,
+                class.sizes.sequences,
+                is_mixed.then_some(config),
+            )?;
+        } else if config.splits() > 1 {
+            launches.split_kv(config)?;
+        } else {
+            launches.whole(config, None)?;
         }
-        Ok(())
+        launches.repair(config)
     }
 
     fn tensors<'a>(
@@ -166,68 +154,12 @@ impl ForwardOperator {
         Model::new(&self.attention.layer, class.flags, &self.device)
     }
 
-    /// Each split writes an output, a row max and a row sum of its own to the workspace, and a
-    /// second kernel combines them.
-    fn launch_split_kv(
-        &self,
-        launcher: &mut Launcher,
-        flags: BatchFlags,
-        config: Config,
-        args: &Args,
-    ) -> Result<()> {
-        let Args {
-            batch,
-            inputs,
-            out,
-            lse,
-        } = args;
-        let [rows, tokens, heads, size] = batch.out_shape(&self.attention.layer);
-        let splits = config.splits() as usize;
-        let all_rows = splits.saturating_mul(rows);
-        let partial_out =
-            Operand::in_workspace(launcher, Type::F32, &[all_rows, tokens, heads, size])?;
-        let row_max = Operand::in_workspace(launcher, Type::F32, &[all_rows, heads, tokens])?;
-        let row_sum = Operand::in_workspace(launcher, Type::F32, &[all_rows, heads, tokens])?;
-
-        // The number of splits is an argument, so one kernel serves them all.
-        let kernel = Kernel::SplitKv(config.with_splits(2));
-        let partial_flags = BatchFlags {
-            has_lse: false,
-            aligned_outputs: size.is_multiple_of(4),
-            ..flags
-        };
-        let count = Count(config.splits());
-        let arguments = [
-            Tensor(&partial_out),
-            Tensor(&row_max),
-            Tensor(&row_sum),
-            count,
-            Params(batch, *inputs),
-        ];
-        // SAFETY: these are its parameters.
-        unsafe { launch(launcher, &self.attention, kernel, partial_flags, &arguments) }?;
-
-        let [partial_out, row_max, row_sum] =
-            [partial_out, row_max, row_sum].map(|tensor| tensor.split_into(0, [splits, rows]));
-        let query_offsets = batch.extras.tables.query_offsets.map(Operand::from);
-        let arguments = [
-            Tensor(&partial_out),
-            Tensor(&row_max),
-            Tensor(&row_sum),
-            Argument::optional(&query_offsets, 1),
-            Tensor(out),
-            Argument::optional(lse, 3),
-        ];
-        // SAFETY: these are its parameters.
-        unsafe {
-            launch(
-                launcher,
-                &self.attention,
-                Kernel::Combine,
-                flags,
-                &arguments,
-            )
-        }
+    /// [`Model::short`], which is too slow to ask for at each run.
+    fn decode_config(&self, class: &Class) -> Config {
+        let mut known = self.decode_configs.lock();
+        *known
+            .entry(class.flags)
+            .or_insert_with(|| self.model(class).short())
     }
 }
 
@@ -243,6 +175,7 @@ impl AnyForward {
             ForwardOperator {
                 attention,
                 device: device.clone(),
+                decode_configs: Mutex::default(),
             },
         ))
     }
@@ -297,12 +230,9 @@ impl AnyForward {
         if plan.forced().is_some() {
             return plan.warm(stream, args);
         }
-        let model = plan.operator().model(&plan.operator().classify(&args)?);
-        let defaults = model
-            .forward_set()
-            .into_iter()
-            .flat_map(|config| [config, config.with_splits(2)]);
-        plan.compile(&Vec::from_iter(defaults), &mut args)?;
+        let class = plan.operator().classify(&args)?;
+        let model = plan.operator().model(&class);
+        plan.compile(&model.forward_defaults(), &mut args)?;
 
         let mut rows = model.most_split_rows();
         for config in plan.tuned().into_values() {
@@ -311,9 +241,11 @@ impl AnyForward {
                 rows = TUNED_WORKSPACE * model.most_split_rows();
             }
         }
-        // Each of the three tensors of `launch_split_kv` is rounded up to 128 bytes, or 32
-        // elements.
-        let elements = rows.next_multiple_of(32) * (model.layer.head_dims[1] + 2);
+        // Beside the partial results there are two words for each part, of which there are fewer
+        // than rows, and for each sequence. Each of the five tensors is rounded up to 32 words.
+        let sequences =
+            class.sizes.sequences.max(WARMED_SEQUENCES) * usize::from(class.flags.varlen_q);
+        let elements = rows * (model.layer.head_dims[1] + 4) + 2 * sequences + 6 * 32;
         plan.reserve(stream, elements * size_of::<f32>())
     }
 

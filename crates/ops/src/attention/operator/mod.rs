@@ -4,6 +4,7 @@
 pub(super) mod append;
 pub(super) mod backward;
 pub(super) mod forward;
+mod forward_launches;
 
 use warploom_runtime::lang::ir::Type;
 use warploom_runtime::{AnyArguments, Binder, Result, Stream, Tensor};
@@ -39,8 +40,9 @@ impl Class {
         } else {
             " unaligned"
         };
+        let latent = if flags.is_latent { " latent" } else { "" };
         format!(
-            "sequences={sequences} queries={queries} keys={keys} page={page}{packed}{fp8}{unaligned}"
+            "sequences={sequences} queries={queries} keys={keys} page={page}{packed}{fp8}{unaligned}{latent}"
         )
     }
 }
@@ -66,9 +68,14 @@ fn problem_name(pass: &str, layer: &Layer) -> String {
         } => "all".into(),
         Mask { align, left, right } => format!("{},{} {align:?}", side(left), side(right)),
     };
+    let invariant = if layer.is_batch_invariant {
+        " batch-invariant"
+    } else {
+        ""
+    };
     format!(
         "attention-{pass} {element} heads={heads}/{kv_heads} size={key_size}/{value_size} sees={sees} \
-         closures={closures} dropout={dropout}"
+         closures={closures} dropout={dropout}{invariant}"
     )
 }
 
