@@ -41,7 +41,7 @@ impl<I: Values, O: Values> Map<I, O> {
     pub fn new(device: &Device, f: impl Fn(I) -> O + Send + Sync + 'static) -> Self {
         let inputs = I::types().len();
         Self {
-            rows: RowKernel::new(NAME, device, Mode::Pointwise, inputs, move |row| {
+            rows: RowKernel::filling(NAME, device, Mode::Pointwise, inputs, move |row| {
                 row.each(|item| item.set(inputs, f(item.get(0))))
             }),
             permute: None,

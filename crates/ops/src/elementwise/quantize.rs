@@ -9,7 +9,7 @@ use warploom_runtime::{Device, Result, Stream, ensure};
 
 use crate::check::nearest_value;
 use crate::reduce::{Steps, TwoPass};
-use crate::rows::{Axes, Dims, Item, Operand, Pressure, RowKernel};
+use crate::rows::{Axes, Dims, Item, Mode, Operand, Pressure, RowKernel};
 use crate::source::{Input, Output};
 use crate::{Launcher, Real, Sink, Source};
 
@@ -124,7 +124,7 @@ impl Kernels {
             true => Pressure::Usual,
             false => Pressure::High,
         };
-        let fused = RowKernel::filling(NAME, device, pressure, 1, move |row| {
+        let fused = RowKernel::filling(NAME, device, Mode::Passes(pressure), 1, move |row| {
             let scale = scale_of(to, row.reduce(0.0.into(), Val::max, magnitude));
             row.set(2, 0, scale);
             row.each(|item| convert(item, scale));

@@ -55,7 +55,7 @@ impl Kernels {
         Self {
             norm,
             wide: W::TYPE,
-            by_line: RowKernel::filling(NAME, device, pressure, 2, move |row| {
+            by_line: RowKernel::filling(NAME, device, Mode::Passes(pressure), 2, move |row| {
                 by_line::<W>(norm, row)
             }),
             comoments: Reducer::new(NAME, device, [2, OUT], comoments::<W>(norm)),

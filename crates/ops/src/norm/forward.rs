@@ -12,7 +12,7 @@ use super::statistics::{Statistics, WORDS};
 use super::{Extras, NAME, Norm};
 use crate::elementwise::{quantize, scale_of};
 use crate::reduce::{Reducer, SecondPass};
-use crate::rows::{Item, Operand, Pressure, Problem, RowKernel};
+use crate::rows::{Item, Mode, Operand, Pressure, Problem, RowKernel};
 use crate::source::{Input, Output};
 use crate::types::with_type;
 use crate::{Launcher, Real, Sink, Source};
@@ -99,33 +99,39 @@ impl Norm {
     }
 
     fn forward_in<W: Float>(self, device: &Device) -> Kernels {
-        let by_line = RowKernel::filling(NAME, device, Pressure::Retrying, 2, move |row| {
-            let statistics = if row.has(GIVEN_STATISTICS) {
-                self.given(row.get(GIVEN_STATISTICS, 0))
-            } else if row.has(FOUND) {
-                row.get(FOUND, 0)
-            } else {
-                let moments = self.moments(row, input::<W>);
-                row.set(
-                    STATISTICS,
-                    0,
-                    (moments.mean(), moments.unscaled_variance(0)),
-                );
-                self.statistics(moments)
-            };
-            let scale = row.has(SCALES).then(|| {
-                scale_of(
-                    row.ty(OUT),
-                    row.reduce(0.0.into(), Val::max, |item| {
-                        self.result::<W>(item, statistics).abs().cast()
-                    }),
-                )
-            });
-            scale
-                .into_iter()
-                .for_each(|scale| row.set(SCALES, 0, scale));
-            row.each(|item| self.write(item, statistics, scale, row.ty(OUT)));
-        });
+        let by_line = RowKernel::filling(
+            NAME,
+            device,
+            Mode::Passes(Pressure::Retrying),
+            2,
+            move |row| {
+                let statistics = if row.has(GIVEN_STATISTICS) {
+                    self.given(row.get(GIVEN_STATISTICS, 0))
+                } else if row.has(FOUND) {
+                    row.get(FOUND, 0)
+                } else {
+                    let moments = self.moments(row, input::<W>);
+                    row.set(
+                        STATISTICS,
+                        0,
+                        (moments.mean(), moments.unscaled_variance(0)),
+                    );
+                    self.statistics(moments)
+                };
+                let scale = row.has(SCALES).then(|| {
+                    scale_of(
+                        row.ty(OUT),
+                        row.reduce(0.0.into(), Val::max, |item| {
+                            self.result::<W>(item, statistics).abs().cast()
+                        }),
+                    )
+                });
+                scale
+                    .into_iter()
+                    .for_each(|scale| row.set(SCALES, 0, scale));
+                row.each(|item| self.write(item, statistics, scale, row.ty(OUT)));
+            },
+        );
         let by_element = SecondPass::new(NAME, device, 2, move |row| {
             let given = |item: Item| {
                 if row.has(FOUND) {

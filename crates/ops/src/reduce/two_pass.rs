@@ -31,7 +31,7 @@ impl SecondPass {
             }
         };
         Self {
-            map: RowKernel::new(name, device, Mode::Pointwise, inputs, body),
+            map: RowKernel::filling(name, device, Mode::Pointwise, inputs, body),
             copy: RowKernel::new(name, device, Mode::Pointwise, 0, copy),
         }
     }

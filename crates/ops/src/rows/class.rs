@@ -30,7 +30,7 @@ pub(super) struct Limits {
     pub(super) min_threads: usize,
     pub(super) max_cluster: usize,
     /// Whether it writes none of its inputs, and of any other slot that has the line's axes and may be
-    /// written, writes every element and reads none.
+    /// written, writes every element and reads none. Of a pointwise one, that is said of its lead alone.
     pub(super) fills_outputs: bool,
     /// Whether a line's threads must not depend on the number of rows, lest its rounding does.
     pub(super) is_batch_invariant: bool,
@@ -70,9 +70,14 @@ impl RowClass {
         is_tiled: bool,
         limits: Limits,
     ) -> Self {
-        let may_stage = mode != Mode::Pointwise && parts == 1 && limits.min_threads == 1;
+        let has_rows = limits.is_batch_invariant || problem.rows() > 1;
+        let may_stage = has_rows && !is_tiled && parts == 1 && limits.min_threads == 1;
+        let is_known = |slot| {
+            limits.fills_outputs
+                && (mode != Mode::Pointwise || slot < inputs || slot == problem.lead)
+        };
         let staging = may_stage
-            .then(|| Staging::of(problem, inputs, limits.fills_outputs))
+            .then(|| Staging::of(problem, inputs, &is_known))
             .flatten();
         let in_tiles = staging.as_ref().map(|staging| staging.in_tiles(problem));
         let problem = in_tiles.as_ref().unwrap_or(problem);

@@ -5,7 +5,7 @@ use warploom_runtime::{Device, Result, Stream, ensure};
 
 use super::capacity::{partial_sums, stays_on_chip};
 use super::class::{Limits, RowClass};
-use super::{Axes, MAX_LINE, Mode, Operand, Pressure, Problem, Row, RowConfig, RowGroup, kernel};
+use super::{Axes, MAX_LINE, Mode, Operand, Problem, Row, RowConfig, RowGroup, kernel};
 use crate::{Launcher, Operator, Plan, WorkspaceRef};
 
 /// What an operator does with a thread's rows.
@@ -160,21 +160,15 @@ impl RowKernel {
         )
     }
 
-    /// One of several passes that [fills its outputs](Limits::fills_outputs).
+    /// One that [fills its outputs](Limits::fills_outputs).
     pub(crate) fn filling(
         name: &'static str,
         device: &Device,
-        pressure: Pressure,
+        mode: Mode,
         inputs: usize,
         body: impl Fn(&Row) + Send + Sync + 'static,
     ) -> Self {
-        Self::of_groups(
-            name,
-            device,
-            Mode::Passes(pressure),
-            [inputs, 1],
-            by_rows(body),
-        )
+        Self::of_groups(name, device, mode, [inputs, 1], by_rows(body))
     }
 
     /// One whose `body` passes over up to so many rows `together`: a power of two. Unless it reduces, it

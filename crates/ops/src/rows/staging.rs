@@ -24,9 +24,13 @@ pub(super) struct Staging {
 }
 
 impl Staging {
-    /// That of a problem whose first slots are `inputs`, if it gains by one. Only outputs that are
-    /// `filled` can be staged, since all of a tile is stored.
-    pub(super) fn of(problem: &Problem, inputs: usize, are_filled: bool) -> Option<Self> {
+    /// That of a problem whose first slots are `inputs`, if it gains by one. All of an output's tile
+    /// is stored and none of an input's, so a slot that may be written must be known to be used so.
+    pub(super) fn of(
+        problem: &Problem,
+        inputs: usize,
+        is_known: &dyn Fn(usize) -> bool,
+    ) -> Option<Self> {
         let (width, line) = (problem.width(), problem.row_axes);
         let vector = widest_aligned(problem, line);
         let is_narrow = vector * problem.lead_bytes() < VECTOR_BYTES as usize;
@@ -38,9 +42,10 @@ impl Staging {
         }
         let vector = |(slot, operand): (usize, &Option<Operand>)| {
             let operand = operand.as_ref()?;
-            let is_whole = match slot < inputs {
-                true => !operand.is_written || are_filled,
-                false => operand.is_written && are_filled,
+            let is_whole = if operand.is_written {
+                is_known(slot)
+            } else {
+                slot < inputs
             };
             let is_run = operand.is_dense() && operand.memory.is_some() && operand.free == [1, 0];
             let alignment = 1 << (operand.address | u64::from(VECTOR_BYTES)).trailing_zeros();
@@ -61,6 +66,7 @@ impl Staging {
 
     /// Tells a geometry which of its operands are staged.
     pub(super) fn mark(&self, geometry: &mut Geometry) {
+        geometry.chunk[0] = 1;
         for (class, &vector) in geometry.classes.iter_mut().zip(&self.vectors) {
             if let Some(class) = class {
                 class.staged_vector = vector;

@@ -8,7 +8,7 @@ use warploom_runtime::{Device, Result, Stream, ensure};
 
 use super::log_sum::{log_sum_exp, log_sum_exp_steps, shift_for};
 use crate::reduce::TwoPass;
-use crate::rows::{Axes, Item, Operand, Pressure, Row, RowKernel, exp};
+use crate::rows::{Axes, Item, Mode, Operand, Pressure, Row, RowKernel, exp};
 use crate::source::{Input, Output};
 use crate::types::with_type;
 use crate::{Real, Sink, Source};
@@ -66,7 +66,7 @@ fn write_gradient<W: Float>(item: Item, (class, of_target, shift, factor): Summa
 }
 
 fn cross_entropy<W: Float>(device: &Device) -> TwoPass {
-    let fused = RowKernel::filling(NAME, device, Pressure::Usual, 1, |row| {
+    let fused = RowKernel::filling(NAME, device, Mode::Passes(Pressure::Usual), 1, |row| {
         let target = target::<W>(row, 0);
         let (greatest, log_sum) = log_sum_exp(row);
         if !row.has(GRADIENT) {

@@ -16,7 +16,7 @@ use warploom_runtime::{Device, Result, Stream};
 
 use self::log_sum::{add, log_sum_exp, log_sum_exp_steps, lowest, merge, shift_for, sum_exp_steps};
 use crate::reduce::{Steps, TwoPass};
-use crate::rows::{Axes, Item, Pressure, Row, RowKernel, Values, exp};
+use crate::rows::{Axes, Item, Mode, Pressure, Row, RowKernel, Values, exp};
 use crate::source::{Input, Output};
 use crate::types::with_type;
 use crate::{Real, Sink, Source};
@@ -64,7 +64,7 @@ fn softmax<W: Float>(device: &Device) -> TwoPass {
         };
         row.each(|item| map(item, (shift, scale)));
     };
-    let fused = RowKernel::filling(NAME, device, Pressure::Low, 1, fused);
+    let fused = RowKernel::filling(NAME, device, Mode::Passes(Pressure::Low), 1, fused);
     let steps = sum_exp_steps::<W>(|row, first, (greatest, sum)| {
         row.set(first + 2, 0, (shift_for(greatest), scale_for(sum)));
     });
@@ -75,7 +75,7 @@ fn log_softmax<W: Float>(device: &Device) -> TwoPass {
     let map = |item: Item, (shift, log_sum): (Val<W>, Val<W>)| {
         item.write(1, item.read::<W>(0) - shift - log_sum);
     };
-    let fused = RowKernel::filling(NAME, device, Pressure::Usual, 1, move |row| {
+    let fused = RowKernel::filling(NAME, device, Mode::Passes(Pressure::Usual), 1, move |row| {
         let (_, summary) = log_sum_exp(row);
         row.each(|item| map(item, summary));
     });
@@ -91,7 +91,7 @@ fn backward<S: Values + Default>(
     add: fn(S, S) -> S,
     map: fn(Item, S),
 ) -> TwoPass {
-    let fused = RowKernel::filling(NAME, device, Pressure::Usual, 2, move |row| {
+    let fused = RowKernel::filling(NAME, device, Mode::Passes(Pressure::Usual), 2, move |row| {
         let sum = row.reduce(S::default(), add, term);
         row.each(|item| map(item, sum));
     });

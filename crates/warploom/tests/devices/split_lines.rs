@@ -3,6 +3,7 @@
 
 use fastrand::Rng;
 use warploom::ops::InPlace;
+use warploom::ops::elementwise::Map;
 use warploom::ops::norm::reference::normalize;
 use warploom::ops::norm::{Extras, Gradients, Norm};
 use warploom::ops::reduce::{ArgMax, PrefixSum, Reduce, Sum, Variance};
@@ -272,6 +273,19 @@ fn many_short_lines_need_no_alignment(device: &Device) -> Outcome {
             EXACT,
             shape,
         );
+
+        let bias = Array::<f32, 1>::new(stream, [width], Lie::Dense, |[column]| column as f64);
+        let mut y = Array::<f32, 3>::poisoned(stream, shape, lie);
+        Map::new(device, |(x, bias): (Val<i16>, Val<f32>)| {
+            x.cast::<f32>() + bias
+        })
+        .run(stream, (x.view(), bias.view()), y.view_mut())?;
+        let biased = x
+            .values
+            .iter()
+            .zip(bias.values.iter().cycle())
+            .map(|(x, bias)| x + bias);
+        y.check(stream, &Vec::from_iter(biased), EXACT, shape);
 
         // Some lines need a second try.
         let x = Array::<f32, 3>::new(stream, shape, lie, |[_, row, column]| {

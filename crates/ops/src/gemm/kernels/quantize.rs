@@ -12,9 +12,8 @@ use crate::quantized::Activations;
 const RUN: u32 = 16;
 const MX_BLOCK: u32 = 32;
 
-/// Sets a grid with a block for each row, and gives this one's batch and row.
-fn own_row<T: Element>(a: &In<T, 3>) -> [Val<u32>; 2] {
-    let [batches, rows, _] = a.shape();
+/// Starts a kernel that has a block for each row of some matrices, and gives this one's batch and row.
+pub(super) fn own_row([batches, rows, _]: [Val<u32>; 3]) -> [Val<u32>; 2] {
     set_grid([batches * rows]);
     // SAFETY: no thread has touched global memory yet.
     unsafe { overlap_launch() };
@@ -52,7 +51,7 @@ pub(super) fn gemm_quantize<T: Element, Q: Element>(
     #[constant] activations: Activations,
 ) {
     let (a, codes) = (a.with_aligned_rows(16), codes.with_aligned_rows(16));
-    let [batch, row] = own_row(&a);
+    let [batch, row] = own_row(a.shape());
     let runs = || range(thread_index() * RUN, codes.shape()[2]).step_by(block_size() * RUN);
 
     let own = Var::new(0.0);
@@ -91,7 +90,7 @@ pub(super) fn gemm_round_to_mx<T: Element>(
     #[constant] activations: Activations,
 ) {
     let (a, rounded) = (a.with_aligned_rows(16), rounded.with_aligned_rows(16));
-    let [batch, row] = own_row(&a);
+    let [batch, row] = own_row(a.shape());
     for start in (0..rounded.shape()[2]).step_by(block_size() * RUN) {
         let at = [batch, row, start + thread_index() * RUN];
         let values = load_run(&a, at);

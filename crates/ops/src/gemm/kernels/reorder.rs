@@ -1,9 +1,11 @@
 //! With act-order the weights' columns are sorted by group, so those of A must be too.
 
 use warploom_runtime::lang::{
-    Element, In, Out, Val, block_index, block_size, kernel, overlap_launch, set_block, set_grid,
-    shared, sync_block, target, thread_index, unroll,
+    Element, In, Out, Val, block_size, kernel, set_block, shared, sync_block, target, thread_index,
+    unroll,
 };
+
+use super::quantize::own_row;
 
 const VECTOR: u32 = 8;
 
@@ -18,16 +20,12 @@ pub(super) fn gemm_reorder<T: Element>(
 ) {
     let order = order.with_aligned_rows(16);
     let sorted = sorted.with_aligned_rows(16);
-    let [batches, rows, _] = sorted.shape();
     set_block([512]);
-    set_grid([batches * rows]);
-    let [batch, row] = [block_index() / rows.max(1), block_index() % rows.max(1)];
+    let [batch, row] = own_row(sorted.shape());
     let given = a.transform::<1>(|layout| layout.freeze(0, batch).freeze(0, row));
     let held = (k * T::TYPE.bytes() <= target().shared_bytes()).then(|| shared::<T, 1>([k]));
     let step = block_size() * VECTOR;
 
-    // SAFETY: no thread has touched global memory yet.
-    unsafe { overlap_launch() };
     if let Some(held) = &held {
         for first in (thread_index()..Val::from(k)).step_by(step) {
             let columns = (0..VECTOR).map(|index| first + index * block_size());
