@@ -18,8 +18,9 @@ pub(super) const MAX_CHUNKS: usize = 32;
 const TILE_ELEMENTS: usize = 8;
 const TILE_BYTES: usize = 256;
 /// Where lines lie across rows and are passed over once: the bytes of an input that a thread has in
-/// flight.
+/// flight, and the most loads of all operands.
 const STREAMED_BYTES: usize = 128;
+const STREAMED_LOADS: usize = 96;
 
 /// What an operator's closure allows.
 #[derive(Clone, Copy)]
@@ -163,9 +164,17 @@ impl RowClass {
             _ if geometry.is_tiled => (TILE_ELEMENTS / (height * width)).max(2),
             _ if geometry.is_ragged() => 1,
             Mode::Passes(_) if geometry.across_rows => most,
-            _ if geometry.across_rows => (STREAMED_BYTES / (height * problem.lead_bytes()))
-                .min(16)
-                .min(most),
+            _ if geometry.across_rows => {
+                let along_line = problem
+                    .slots
+                    .iter()
+                    .flatten()
+                    .filter(|it| problem.steps(it)[1] != 0);
+                let by_loads = (STREAMED_LOADS / along_line.count().max(1)).clamp(1, 16);
+                (STREAMED_BYTES / (height * problem.lead_bytes()))
+                    .min(1 << by_loads.ilog2())
+                    .min(most)
+            }
             // The parts' states of a reduction are few, and each takes many registers to combine.
             Mode::Parts if inputs > 2 => most.min(2),
             Mode::Pointwise if inputs > 1 && width >= 4 => VECTORS / 2,
