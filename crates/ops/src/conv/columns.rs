@@ -81,9 +81,20 @@ impl<T: Real> Columns<T> {
         patches: impl Into<TensorView<'a, T, 4>>,
         images: impl Into<TensorViewMut<'a, T, R>>,
     ) -> Result<()> {
+        self.col2im_in(WorkspaceRef::Own, stream, patches, images)
+    }
+
+    /// [`Self::col2im`] with the caller's workspace, as in [`Self::im2col_in`].
+    pub fn col2im_in<'a, const R: usize>(
+        &self,
+        workspace: impl Into<WorkspaceRef<'a>>,
+        stream: &Stream,
+        patches: impl Into<TensorView<'a, T, 4>>,
+        images: impl Into<TensorViewMut<'a, T, R>>,
+    ) -> Result<()> {
         const { assert_rank(R) };
         self.0.run(
-            WorkspaceRef::Own,
+            workspace.into(),
             stream,
             images.into().into(),
             patches.into().into(),

@@ -18,7 +18,7 @@ pub(crate) struct SecondPass {
 }
 
 impl SecondPass {
-    /// The first so many slots are `inputs` that are read in full.
+    /// The first so many slots are `inputs` that are read in full. `body` writes every element of the output.
     pub(crate) fn new(
         name: &'static str,
         device: &Device,

@@ -5,7 +5,7 @@ use warploom_runtime::{Result, ensure};
 
 use super::capacity::{BLOCK, HELD_BYTES, held_bytes};
 use super::geometry::{Geometry, LINE_BYTES, SECTOR_BYTES};
-use super::staging::Staging;
+use super::staging::{Staging, staged_chunks};
 use super::{Mode, Pressure, Problem, RowConfig};
 
 /// The vectors that a thread has in flight if the line is long enough: enough to cover memory's
@@ -33,7 +33,8 @@ pub(super) struct Limits {
     /// Whether it writes none of its inputs, and of any other slot that has the line's axes and may be
     /// written, writes every element and reads none. Of a pointwise one, that is said of its lead alone.
     pub(super) fills_outputs: bool,
-    /// Whether a line's threads must not depend on the number of rows, lest its rounding does.
+    /// Whether a line's threads must not depend on the number of rows, lest its rounding does. A lone
+    /// row is always dense, so that fails for short lines with gaps between them.
     pub(super) is_batch_invariant: bool,
 }
 
@@ -303,7 +304,7 @@ impl RowClass {
             cluster,
             blocks_per_sm: blocks,
             rows: (BLOCK as u32 / threads).max(1),
-            repeats: (wanted / chunks).clamp(1, 8),
+            repeats: (wanted.min(staged_chunks(&self.geometry)) / chunks).clamp(1, 8),
             streams: !fits && !is_pointwise
                 || self.geometry.has_runs() && chunks >= 4 && threads > 1,
             has_parts: self.parts > 1 || !fits && is_pointwise,

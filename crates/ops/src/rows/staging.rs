@@ -58,8 +58,8 @@ impl Staging {
                 .map_or(0, |it| it.ty.bytes() as usize)
         };
         let all_bytes: usize = vectors.iter().zip(&problem.slots).map(size).sum();
-        let share = MAX_CHUNKS.min(THREAD_BYTES / all_bytes.max(1)).max(1);
-        let threads = width.div_ceil(share).next_power_of_two();
+        let share = MAX_CHUNKS.min(THREAD_BYTES.checked_div(all_bytes)?);
+        let threads = (share > 0).then(|| width.div_ceil(share))?;
         (vectors[problem.lead].is_some() && threads <= MAX_THREADS)
             .then_some(Self { vectors, threads })
     }
@@ -84,6 +84,19 @@ impl Staging {
         }
         problem
     }
+}
+
+/// The most chunks that a thread's share of the tiles has room for.
+pub(super) fn staged_chunks(geometry: &Geometry) -> u32 {
+    let staged = geometry
+        .classes
+        .iter()
+        .flatten()
+        .filter(|class| class.staged_vector.is_some());
+    let bytes: u32 = staged
+        .map(|class| class.ty.bytes() * geometry.chunk[1])
+        .sum();
+    (THREAD_BYTES as u32).checked_div(bytes).unwrap_or(u32::MAX)
 }
 
 /// The elements that the tile of a staged operand has room for.

@@ -36,6 +36,10 @@ pub fn add(suite: &mut Suite) {
         a_weights_gradient_is_summed_over_many_rows
     );
     add!(
+        suite.targets(&[Target::SM_75]),
+        the_tiles_of_many_short_lines_fit_shared_memory
+    );
+    add!(
         suite.gpu(Target::SM_75),
         a_long_prefix_sum_has_the_same_bits_each_time
     );
@@ -73,6 +77,11 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
+fn softmax_gradient(y: &[f64], gradient: &[f64]) -> Vec<f64> {
+    let mean = dot(y, gradient);
+    Vec::from_iter(y.iter().zip(gradient).map(|(y, g)| y * (g - mean)))
+}
+
 fn softmax_and_its_gradients_go_down_columns(device: &Device) -> Outcome {
     let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(1));
     let (plain, log) = (Softmax::<bf16>::new(device), Softmax::<f32>::log(device));
@@ -92,10 +101,11 @@ fn softmax_and_its_gradients_go_down_columns(device: &Device) -> Outcome {
 
         let mut gradient = Array::random(stream, shape, lie, 1.0, rng);
         plain.backward(stream, y.view(), InPlace, 1, gradient.view_mut())?;
-        let expected = by_two_lines([&y.download(stream), &gradient.values], &lines, |y, g| {
-            let mean = dot(y, g);
-            Vec::from_iter(y.iter().zip(g).map(|(y, g)| y * (g - mean)))
-        });
+        let expected = by_two_lines(
+            [&y.download(stream), &gradient.values],
+            &lines,
+            softmax_gradient,
+        );
         gradient.check(stream, &expected, [0.0, 4e-6 / shape[1] as f64], shape);
 
         let mut y = Array::random(stream, shape, lie, 6.0, rng);
@@ -293,6 +303,21 @@ fn many_short_lines_need_no_alignment(device: &Device) -> Outcome {
         });
         check_norm(device, (Norm::layer(), 2), &x, &lines)?;
     }
+    Ok(())
+}
+
+fn the_tiles_of_many_short_lines_fit_shared_memory(device: &Device) -> Outcome {
+    let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(13));
+    let shape = [32_769, 3];
+    let y = Array::<f64, 2>::random(stream, shape, Lie::Dense, 1.0, rng);
+    let mut gradient = Array::random(stream, shape, Lie::Dense, 1.0, rng);
+    Softmax::new(device).backward(stream, y.view(), InPlace, 1, gradient.view_mut())?;
+    let expected = by_two_lines(
+        [&y.values, &gradient.values],
+        &lines(shape, &[1]),
+        softmax_gradient,
+    );
+    gradient.check(stream, &expected, [0.0, 1e-15], shape);
     Ok(())
 }
 

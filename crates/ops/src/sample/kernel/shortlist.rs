@@ -18,7 +18,7 @@ const MAX_TOKENS: u32 = 2048;
 const FEW_TOKENS: u32 = 256;
 /// The others that a thread compares its token with at a time.
 const BATCH: u32 = 4;
-/// The high bits of a distance by which they are chosen: one pass of radix selection.
+/// The high bits of a distance by which tokens are listed: one pass of radix selection.
 const COARSE_BITS: u32 = 8;
 
 pub(super) struct Shortlist {
