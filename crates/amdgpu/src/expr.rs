@@ -58,6 +58,7 @@ impl Emitter<'_> {
                 let result = self.intrinsic("<2 x half>", "fma.v2f16", &pairs.each_ref());
                 self.convert("bitcast", &result, "i32")
             }
+            Expr::MaxPairs(..) => unreachable!("the verifier refuses maxima of pairs"),
             Expr::Select(condition, a, b) => {
                 let [condition, a, b] = [condition, a, b].map(|value| self.operand(value));
                 self.select(&condition, &a, &b)

@@ -27,6 +27,10 @@ pub fn expr(expr: Expr, ty: Type, operand: impl Fn(Value) -> Constant) -> Option
             ty,
             fma_pairs(half, [a, b, c].map(|value| operand(value).bits())),
         ),
+        Expr::MaxPairs(half, a, b) => Constant::new(
+            ty,
+            max_pairs(half, [a, b].map(|value| operand(value).bits())),
+        ),
         Expr::Select(condition, a, b) => {
             operand(if operand(condition).bits() != 0 { a } else { b })
         }
@@ -262,6 +266,15 @@ pub fn abs_diff_bytes(a: u32, b: u32) -> u32 {
 pub fn permute_bytes(low: u32, high: u32, selector: u32) -> u32 {
     let bytes = (u64::from(high) << 32 | u64::from(low)).to_le_bytes();
     u32::from_le_bytes([0, 4, 8, 12].map(|shift| bytes[(selector >> shift & 7) as usize]))
+}
+
+/// See [`Expr::MaxPairs`].
+pub fn max_pairs(half: Type, words: [u64; 2]) -> u64 {
+    let [low, high] = [0, 16].map(|shift| {
+        let [a, b] = words.map(|word| cast(Constant::new(half, word >> shift), Type::F32));
+        cast(binary(Binary::Max, a, b), half).bits()
+    });
+    high << 16 | low
 }
 
 /// See [`Expr::FmaPairs`].

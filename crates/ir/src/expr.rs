@@ -23,6 +23,8 @@ pub enum Expr {
     Fma(Value, Value, Value),
     /// The same for both halves of `u32`s at once, each an `f16` or a `bf16`.
     FmaPairs(Type, Value, Value, Value),
+    /// [`Binary::Max`] of such pairs. It needs [`Feature::Bf16`](crate::Feature::Bf16) for either type.
+    MaxPairs(Type, Value, Value),
     /// A `u32` of four of the eight bytes of the first two operands, the first's being 0 to 3. Each byte
     /// is named by the low three bits of a nibble of the third: CUDA's `__byte_perm`.
     PermuteBytes(Value, Value, Value),
@@ -198,6 +200,7 @@ impl Expr {
             Self::Compare(op, a, b) => Self::Compare(op, f(a), f(b)),
             Self::Fma(a, b, c) => Self::Fma(f(a), f(b), f(c)),
             Self::FmaPairs(half, a, b, c) => Self::FmaPairs(half, f(a), f(b), f(c)),
+            Self::MaxPairs(half, a, b) => Self::MaxPairs(half, f(a), f(b)),
             Self::PermuteBytes(a, b, c) => Self::PermuteBytes(f(a), f(b), f(c)),
             Self::Select(a, b, c) => Self::Select(f(a), f(b), f(c)),
             Self::Cast(a) => Self::Cast(f(a)),

@@ -41,6 +41,7 @@ impl Display for Expr {
             Self::Compare(op, a, b) => write!(f, "{} {a}, {b}", word(op)),
             Self::PermuteBytes(a, b, c) => write!(f, "permute_bytes {a}, {b}, {c}"),
             Self::FmaPairs(half, a, b, c) => write!(f, "fma_pairs.{half} {a}, {b}, {c}"),
+            Self::MaxPairs(half, a, b) => write!(f, "max_pairs.{half} {a}, {b}"),
             Self::Fma(a, b, c) => write!(f, "fma {a}, {b}, {c}"),
             Self::Select(condition, a, b) => write!(f, "select {condition}, {a}, {b}"),
             Self::Cast(a) => write!(f, "cast {a}"),

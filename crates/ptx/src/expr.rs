@@ -62,6 +62,11 @@ impl Emitter<'_> {
                 let [a, b, c] = [a, b, c].map(|value| self.register(value));
                 emit!(self, "fma.rn.{half}x2 {d}, {a}, {b}, {c}")
             }
+            Expr::MaxPairs(half, a, b) => {
+                self.needs(Feature::Bf16);
+                let [a, b] = [a, b].map(|value| self.register(value));
+                emit!(self, "max.NaN.{half}x2 {d}, {a}, {b}")
+            }
             Expr::Select(condition, a, b) => {
                 let [condition, a, b] = [condition, a, b].map(|value| self.operand(value));
                 if ty == Type::Bool {

@@ -43,6 +43,7 @@ pub enum Function {
     Compare(Compare),
     Fma,
     FmaPairs(Type),
+    MaxPairs(Type),
     PermuteBytes,
     Select,
     Cast,
@@ -271,6 +272,9 @@ fn vectorised(step: &Step, registers: &mut [Lanes], mask: u32) -> bool {
         Function::PermuteBytes => lanes!(|a: u32, b: u32, c: u32| eval::permute_bytes(a, b, c)),
         Function::FmaPairs(half) => {
             lanes!(|a: u32, b: u32, c: u32| eval::fma_pairs(half, [a, b, c].map(u64::from)) as u32)
+        }
+        Function::MaxPairs(half) => {
+            lanes!(|a: u32, b: u32| eval::max_pairs(half, [a, b].map(u64::from)) as u32)
         }
         Function::Unary(op) => match first.ty {
             Bool | U32 | I32 if op == Unary::Not => lanes!(|a: u32| a ^ kept),

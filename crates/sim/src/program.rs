@@ -363,6 +363,7 @@ impl<'a> Compiler<'a> {
             Expr::Fma(..) => Function::Fma,
             Expr::PermuteBytes(..) => Function::PermuteBytes,
             Expr::FmaPairs(half, ..) => Function::FmaPairs(half),
+            Expr::MaxPairs(half, ..) => Function::MaxPairs(half),
             Expr::Select(..) => Function::Select,
             Expr::Cast(_) => Function::Cast,
             Expr::Bitcast(_) => Function::Copy,

@@ -178,7 +178,9 @@ impl Verifier<'_> {
                         .into()
                 })
             }
-            (_, Some(Expr::FmaPairs(Type::BF16, ..))) => self.feature(Some(Feature::Bf16)),
+            (_, Some(Expr::FmaPairs(Type::BF16, ..) | Expr::MaxPairs(..))) => {
+                self.feature(Some(Feature::Bf16))
+            }
             (Op::Let(result), Some(Expr::Cast(a))) => self.feature(match (a.ty(), result.ty()) {
                 (Type::E4M3 | Type::E5M2, _) | (_, Type::E4M3 | Type::E5M2) => Some(Feature::Fp8),
                 (_, Type::BF16) => Some(Feature::Bf16),

@@ -46,6 +46,9 @@ pub(crate) fn is_well_typed(expr: Expr, ty: Type) -> bool {
         Expr::FmaPairs(half, a, b, c) => {
             matches!(half, Type::F16 | Type::BF16) && [ty, a.ty(), b.ty(), c.ty()] == [Type::U32; 4]
         }
+        Expr::MaxPairs(half, a, b) => {
+            matches!(half, Type::F16 | Type::BF16) && [ty, a.ty(), b.ty()] == [Type::U32; 3]
+        }
         Expr::Select(condition, a, b) => (condition.ty(), a.ty(), b.ty()) == (Type::Bool, ty, ty),
         Expr::Cast(a) => {
             let from = a.ty();

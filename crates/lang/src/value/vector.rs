@@ -120,6 +120,17 @@ impl<T: Half> Vector<T, 2> {
         let [a, b, c] = [self, factor, addend].map(|pair| pack(Val::as_any_slice(&pair.0))[0]);
         Self::from_word(Val::of(Expr::FmaPairs(T::TYPE, a, b, c)))
     }
+
+    /// [`Val::max`] of each, in one instruction on a target with [`Feature::Bf16`].
+    #[track_caller]
+    pub fn pair_max(self, other: Self) -> Self {
+        let _line = trace::line();
+        if !trace::target().has(Feature::Bf16) {
+            return Self([0, 1].map(|half| self.0[half].max(other.0[half])));
+        }
+        let [a, b] = [self, other].map(|pair| pair.to_word().ir());
+        Self::from_word(Val::of(Expr::MaxPairs(T::TYPE, a, b)))
+    }
 }
 
 impl<T: Element> Vector<T, 4> {
@@ -146,6 +157,7 @@ impl Val<u32> {
     pub fn abs_diff_bytes(self, other: impl IntoVal<u32>) -> Self {
         self.binary(warploom_ir::Binary::AbsDiffBytes, other.into_val())
     }
+
     /// Four of the eight bytes of `self` and `high`, of which these are 0 to 3. Each is named by the low
     /// three bits of a nibble of `selector`: CUDA's `__byte_perm`.
     #[track_caller]

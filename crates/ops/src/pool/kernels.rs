@@ -1,7 +1,10 @@
 //! The bodies of the pixel kernel for pooling and its gradient, with sums in `W`. With no slides,
 //! the window is the whole image.
 
-use warploom_runtime::lang::{AnyVal, DeviceIterator, Float, Val, Var, range, when};
+use warploom_runtime::lang::ir::{Feature, Type};
+use warploom_runtime::lang::{
+    AnyVal, DeviceIterator, Float, Half, Val, Var, Vector, bf16, f16, range, target, when,
+};
 
 use super::{Kind, NO_INDEX};
 use crate::image::{
@@ -124,6 +127,37 @@ impl<W: Float> Accumulator<W> {
     }
 }
 
+/// A pixel under a tap, and its elements in a tile's channels.
+type Loaded<'a> = (&'a Pixel, Vec<AnyVal>);
+
+/// Loads the windows of a tile. `visit` gets the index of a place in the tile, some pixels of one row,
+/// and whether they are in that place's window.
+fn for_each_window_row(
+    variant: Variant,
+    (x, tile): (&Batch, &Tile),
+    visit: &dyn Fn(usize, &[Loaded], Val<bool>),
+) {
+    let places = tile.pixels().len();
+    // It takes as many pixels for each place.
+    let add_where = |pixels: &[Pixel], are_in_window: &[Val<bool>]| {
+        let loaded = Vec::from_iter(pixels.iter().zip(x.load(tile, pixels)));
+        for (place, window) in loaded.chunks(pixels.len() / places).enumerate() {
+            for row in window.chunks(variant.footprints[2].taps as usize) {
+                visit(place, row, are_in_window[place]);
+            }
+        }
+    };
+    let add = |pixels: &[Pixel]| add_where(pixels, &vec![true.into(); places]);
+    let along = |axis: usize| range(0, x.image()[axis]);
+    match &variant.slides {
+        Some(slides) if shares_rows(slides) => for_each_row(slides, tile, add_where),
+        Some(slides) => for_each_tap_group(slides, &|taps| add(&pixels_under(slides, tile, taps))),
+        None => along(0).for_each(|d| {
+            along(1).for_each(|h| along(2).for_each(|w| add(&vec![[d, h, w]; places])))
+        }),
+    }
+}
+
 /// Takes the windows of a tile into an accumulator for each of its elements.
 fn accumulate<W: Float>(
     kind: Kind,
@@ -131,35 +165,42 @@ fn accumulate<W: Float>(
     (x, tile): (&Batch, &Tile),
     new: &dyn Fn() -> Accumulator<W>,
 ) -> Vec<Accumulator<W>> {
-    let image = x.image();
-    let row_len = variant.footprints[2].taps as usize;
     let outputs = tile.each_element(new);
-    // It takes as many pixels for each place of the tile, and whether they are in that place's window.
-    let add_where = |pixels: &[Pixel], are_in_window: &[Val<bool>]| {
-        let loaded = Vec::from_iter(pixels.iter().zip(x.load(tile, pixels)));
-        let windows = loaded.chunks(pixels.len() / outputs.len());
-        for ((window, &is_in_window), outputs) in windows.zip(are_in_window).zip(&outputs) {
-            for (channel, output) in outputs.iter().enumerate() {
-                let taps = Vec::from_iter(window.iter().map(|(pixel, elements)| Tap {
-                    value: widen(elements[channel]),
-                    is_inside: x.contains(**pixel),
-                    index: pixel_index(**pixel, image),
-                }));
-                taps.chunks(row_len)
-                    .for_each(|row| output.add_row(kind, row, is_in_window));
-            }
+    for_each_window_row(variant, (x, tile), &|place, row, is_in_window| {
+        for (channel, output) in outputs[place].iter().enumerate() {
+            let taps = Vec::from_iter(row.iter().map(|(pixel, elements)| Tap {
+                value: widen(elements[channel]),
+                is_inside: x.contains(**pixel),
+                index: pixel_index(**pixel, x.image()),
+            }));
+            output.add_row(kind, &taps, is_in_window);
         }
-    };
-    let add = |pixels: &[Pixel]| add_where(pixels, &vec![true.into(); outputs.len()]);
-    let along = |axis: usize| range(0, image[axis]);
-    match &variant.slides {
-        Some(slides) if shares_rows(slides) => for_each_row(slides, tile, add_where),
-        Some(slides) => for_each_tap_group(slides, &|taps| add(&pixels_under(slides, tile, taps))),
-        None => along(0).for_each(|d| {
-            along(1).for_each(|h| along(2).for_each(|w| add(&vec![[d, h, w]; outputs.len()])))
-        }),
-    }
+    });
     outputs.into_iter().flatten().collect()
+}
+
+/// The maxima of a tile's windows, two channels to an instruction, and with no conversion.
+fn maxima_of_pairs<T: Half>(variant: Variant, (x, tile): (&Batch, &Tile)) -> Vec<AnyVal> {
+    let lowest = Vector([Val::<T>::nearest(f64::NEG_INFINITY); 2]).to_word();
+    let greater = |a, b| {
+        Vector::<T, 2>::from_word(a)
+            .pair_max(Vector::from_word(b))
+            .to_word()
+    };
+    let pairs = tile.channels().len() / 2;
+    let maxima = Vec::from_iter((0..tile.pixels().len() * pairs).map(|_| Var::new(lowest)));
+    for_each_window_row(variant, (x, tile), &|place, row, is_in_window| {
+        for (pair, max) in maxima[place * pairs..][..pairs].iter().enumerate() {
+            let words = row.iter().map(|(pixel, elements)| {
+                let both = Vector([0, 1].map(|half| elements[2 * pair + half].typed::<T>()));
+                x.contains(**pixel).select(both.to_word(), lowest)
+            });
+            let of_row = words.reduce(greater).expect("a window has taps");
+            max.set(is_in_window.select(greater(max.get(), of_row), max.get()));
+        }
+    });
+    let halves = |max: &Var<u32>| Vector::<T, 2>::from_word(max.get()).0.map(AnyVal::from);
+    maxima.iter().flat_map(halves).collect()
 }
 
 /// `sum / divisor`, for a finite sum. The corrected product with a reciprocal, which channels share,
@@ -215,6 +256,16 @@ pub(super) fn forward<W: Float>(rule: Rule, variant: Variant, tensors: Tensors<B
     variant.tiling.for_each_tile(&out, &|tile| {
         if !rule.kind.is_max() {
             return average::<W>(rule, variant, [&x, &out], tile);
+        }
+        let has_pairs = tile.channels().len() % 2 == 0 && target().has(Feature::Bf16);
+        if rule.kind == Kind::Max && indices.is_none() && has_pairs {
+            match x.element() {
+                Type::F16 => return out.store(tile, &maxima_of_pairs::<f16>(variant, (&x, tile))),
+                Type::BF16 => {
+                    return out.store(tile, &maxima_of_pairs::<bf16>(variant, (&x, tile)));
+                }
+                _ => {}
+            }
         }
         let new = || Accumulator::<W>::lowest(rule.kind, indices.is_some());
         let outputs = accumulate(rule.kind, variant, (&x, tile), &new);

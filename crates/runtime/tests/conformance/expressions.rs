@@ -418,6 +418,42 @@ pub fn pairs(device: &Device) -> Outcome {
     })
 }
 
+pub fn maxima_of_pairs(device: &Device) -> Outcome {
+    // In ascending order, with a subnormal `f16`. NaN beats all.
+    const VALUES: [f64; 8] = [
+        f64::NEG_INFINITY,
+        -1.5,
+        -0.0,
+        0.0,
+        1.0 / 65536.0,
+        2.0,
+        f64::INFINITY,
+        f64::NAN,
+    ];
+    run(device, [1, 64], || {
+        for half in [Type::F16, Type::BF16] {
+            let pair = |indices: [u32; 2]| {
+                let [low, high] = indices.map(|index| match VALUES[index as usize] {
+                    nan if nan.is_nan() => 0x7fff,
+                    number => reference::encode(half, number),
+                });
+                high << 16 | low
+            };
+            let operands = |thread: u32| [[thread % 8, 7 - thread / 8], [thread / 8, thread % 8]];
+            let [a, b] =
+                [0, 1].map(|operand| given(Type::U32, |thread| pair(operands(thread)[operand])).0);
+            check(
+                half,
+                expr(Expr::MaxPairs(half, a, b), Type::U32),
+                |thread| {
+                    let [a, b] = operands(thread);
+                    pair([0, 1].map(|half| a[half].max(b[half])))
+                },
+            );
+        }
+    })
+}
+
 pub fn bytes(device: &Device) -> Outcome {
     run(device, [1, 64], || {
         let [low, high] = [0x4433_2211u32, 0x8877_6655].map(|word| given(Type::U32, |_| word).0);

@@ -87,6 +87,7 @@ fn main() -> ExitCode {
         ];
         &[TURING, AMD].concat(), expressions::bytes => [E(Expr::PermuteBytes(..)), E(Expr::Binary(Binary::AbsDiffBytes, ..))];
         &[AMPERE, AMD].concat(), expressions::pairs => [E(Expr::FmaPairs(..))];
+        AMPERE, expressions::maxima_of_pairs => [E(Expr::MaxPairs(..))];
         &[TURING, AMD].concat(), expressions::division => [E(Expr::Binary(Binary::Div, ..)), E(Expr::Binary(Binary::Rem, ..))];
         &[OLD_AND_NEW, AMD].concat(), expressions::extremes => [E(Expr::Binary(Binary::Min, ..)), E(Expr::Binary(Binary::Max, ..))];
         &[TURING, AMD].concat(), expressions::logic => [

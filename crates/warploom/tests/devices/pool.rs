@@ -247,10 +247,11 @@ fn a_mean_is_finite_though_its_sum_is_not(device: &Device) -> Outcome {
 fn nan_and_infinity_come_through(device: &Device) -> Outcome {
     let stream = &device.stream()?;
     let [nan, low] = [f64::NAN, f64::NEG_INFINITY];
+    // Two channels, which one instruction may take together.
     let x = Array::<bf16, 3>::of(
         stream,
-        [1, 1, 10],
-        &[nan, 1.0, 2.0, 3.0, 4.0, nan, low, low, nan, nan],
+        [1, 2, 10],
+        &[nan, 1.0, 2.0, 3.0, 4.0, nan, low, low, nan, nan].repeat(2),
     );
     let sliding = Sliding::new([2]).stride([2]).padding_after([2]);
     for (kind, values, indices) in [
@@ -266,13 +267,13 @@ fn nan_and_infinity_come_through(device: &Device) -> Outcome {
         ),
     ] {
         let plan = Pool::new(device, kind, sliding.clone());
-        let mut out = Array::of(stream, [1, 1, 6], &[9.0; 6]);
+        let mut out = Array::of(stream, [1, 2, 6], &[9.0; 12]);
         warm(stream, || plan.run(stream, x.view(), out.view_mut()))?;
         plan.run(stream, x.view(), out.view_mut())?;
-        out.check(stream, &values, EXACT, kind);
-        let mut winners = stream.alloc([1, 1, 6])?;
+        out.check(stream, &values.repeat(2), EXACT, kind);
+        let mut winners = stream.alloc([1, 2, 6])?;
         plan.run_with_indices(stream, x.view(), out.view_mut(), &mut winners)?;
-        assert_eq!(stream.download(&winners)?, indices);
+        assert_eq!(stream.download(&winners)?, indices.repeat(2));
     }
     Ok(())
 }
