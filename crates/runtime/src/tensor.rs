@@ -59,48 +59,70 @@ impl Stream {
         elements: &[T],
         shape: [usize; R],
     ) -> Result<Tensor<T, R>> {
-        Ok(Tensor::new(
-            self.upload_bytes(bytemuck::cast_slice(elements), size_of::<T>(), &shape)?,
-            shape,
-        ))
+        check_length("upload", &shape, elements.len())?;
+        let mut tensor = self.alloc(shape)?;
+        self.copy_from_host(elements, &mut tensor)?;
+        Ok(tensor)
     }
 
-    fn upload_bytes(
-        &self,
-        bytes: &[u8],
-        element_bytes: usize,
-        shape: &[usize],
-    ) -> Result<Box<dyn Memory>> {
-        check_length("upload", shape, bytes.len() / element_bytes)?;
-        let mut memory = self.0.alloc(bytes.len())?;
-        self.copy_bytes(bytes, element_bytes, shape, &mut *memory)?;
-        Ok(memory)
-    }
-
-    /// Replaces a tensor's elements.
-    pub fn copy_from_host<T: Element, const R: usize>(
+    /// Replaces the elements of a tensor or a view, in row-major order. It waits for the stream, as
+    /// [`upload_async`](Self::upload_async) does not.
+    pub fn copy_from_host<'a, T: Element, const R: usize>(
         &self,
         elements: &[T],
-        tensor: &mut Tensor<T, R>,
+        tensor: impl Into<TensorViewMut<'a, T, R>>,
     ) -> Result<()> {
-        self.copy_bytes(
-            bytemuck::cast_slice(elements),
-            size_of::<T>(),
-            &tensor.shape,
-            &mut *tensor.memory,
-        )
+        let view = tensor.into().0;
+        // SAFETY: these are the parts of an exclusive view.
+        unsafe {
+            self.scatter(
+                bytemuck::cast_slice(elements),
+                size_of::<T>(),
+                view.memory,
+                view.address(),
+                view.layout(),
+            )
+        }
     }
 
-    fn copy_bytes(
+    /// Fills a view with elements of `size` bytes each.
+    unsafe fn scatter(
         &self,
         bytes: &[u8],
-        element_bytes: usize,
-        shape: &[usize],
-        memory: &mut dyn Memory,
+        size: usize,
+        memory: MemoryRef,
+        address: u64,
+        layout: Strided,
     ) -> Result<()> {
-        check_length("upload", shape, bytes.len() / element_bytes)?;
+        check_length("upload", layout.shape, bytes.len() / size)?;
         self.check_not_capturing("upload")?;
-        self.0.upload(bytes, memory)
+        if layout.is_dense() || bytes.is_empty() {
+            let all = Rows::one(address, bytes.len());
+            // SAFETY: the caller's view has all these bytes.
+            return unsafe { self.0.upload(bytes, memory, all) };
+        }
+
+        // The innermost axes make a row, the next counts the rows, and each index of the others
+        // takes a copy.
+        let axes = std::iter::zip(layout.shape, layout.strides);
+        let mut axes = Vec::from_iter(axes.filter(|(extent, _)| **extent > 1));
+        let mut row = 1;
+        while let Some((extent, _)) = axes.pop_if(|(_, stride)| **stride == row) {
+            row *= extent;
+        }
+        let (&count, &pitch) = axes.pop().unwrap_or((&1, &row));
+        for (index, bytes) in bytes.chunks(count * row * size).enumerate() {
+            let first = offset_of(index, axes.iter().copied());
+            let rows = Rows {
+                address: address + (first * size) as u64,
+                count,
+                width: row * size,
+                pitch: pitch * size,
+            };
+            // SAFETY: they are rows of the caller's view.
+            unsafe { self.0.upload(bytes, memory, rows) }?;
+        }
+        Ok(())
     }
 
     /// The elements of a tensor or a view, in row-major order. It
@@ -128,7 +150,7 @@ impl Stream {
 
     /// Refuses a view with an element that the device knows nothing to have written.
     #[track_caller]
-    fn check_written(
+    pub(crate) fn check_written(
         &self,
         memory: MemoryRef,
         address: u64,
@@ -171,12 +193,7 @@ impl Stream {
         self.check_not_capturing("download")?;
         let Strided { shape, strides } = layout;
         let span = layout.span().unwrap_or(0).saturating_mul(size);
-        let mut rows = Rows {
-            address,
-            count: 1,
-            width: span,
-            pitch: span,
-        };
+        let mut rows = Rows::one(address, span);
         if layout.is_dense() {
             // SAFETY: the caller's view has all these bytes.
             unsafe { self.0.download(memory, rows, out) }?;
@@ -207,10 +224,7 @@ impl Stream {
         unsafe { self.0.download(memory, rows, &mut fetched) }?;
         self.synchronize()?;
         for (index, element) in out.chunks_exact_mut(size).enumerate() {
-            let axes = shape.iter().zip(&byte_strides).rev();
-            let (_, offset) = axes.fold((index, 0), |(rest, offset), (extent, stride)| {
-                (rest / extent, offset + rest % extent * stride)
-            });
+            let offset = offset_of(index, shape.iter().zip(&byte_strides));
             element.copy_from_slice(&fetched[offset..][..size]);
         }
         Ok(())
@@ -220,6 +234,17 @@ impl Stream {
     pub fn owns<T: Element, const R: usize>(&self, tensor: &Tensor<T, R>) -> bool {
         self.0.owns(tensor.memory.borrow())
     }
+}
+
+/// Where the element of a row-major index is, given each axis's extent and stride.
+fn offset_of<'a>(
+    index: usize,
+    axes: impl DoubleEndedIterator<Item = (&'a usize, &'a usize)>,
+) -> usize {
+    let (_, offset) = axes.rfold((index, 0), |(rest, offset), (extent, stride)| {
+        (rest / extent, offset + rest % extent * stride)
+    });
+    offset
 }
 
 pub(crate) fn host_zeros<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {

@@ -249,20 +249,21 @@ impl<'a, T: Element, const R: usize> TensorViewMut<'a, T, R> {
     }
 }
 
-impl<'a> TensorViewMut<'a, u8> {
+impl<'a> TensorView<'a, u8> {
     /// Dense bytes as elements of another type, whose size they must start and end on: for carving
-    /// up a workspace.
-    pub fn cast<T: Element>(self) -> Result<TensorViewMut<'a, T>> {
-        let TensorView {
-            memory, address, ..
-        } = self.0;
-        let len = elements_in(self.0, T::TYPE)?;
+    /// up a workspace, or tables that go to the device in one copy.
+    pub fn cast<T: Element>(self) -> Result<TensorView<'a, T>> {
+        let len = elements_in(self, T::TYPE)?;
         // An empty view may start anywhere.
-        Ok(TensorViewMut(TensorView::dense(
-            memory,
-            address - address % size_of::<T>() as u64,
-            [len],
-        )))
+        let address = self.address - self.address % size_of::<T>() as u64;
+        Ok(TensorView::dense(self.memory, address, [len]))
+    }
+}
+
+impl<'a> TensorViewMut<'a, u8> {
+    /// See [`TensorView::cast`].
+    pub fn cast<T: Element>(self) -> Result<TensorViewMut<'a, T>> {
+        self.0.cast().map(TensorViewMut)
     }
 }
 

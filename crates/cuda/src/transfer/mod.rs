@@ -3,6 +3,8 @@
 mod pitched;
 pub(crate) mod staging;
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use warploom_sys::driver::{CUdeviceptr, CUstream};
 
@@ -77,19 +79,30 @@ impl Stream {
         source: &PinnedBuffer<T>,
         target: impl Into<BufferViewMut<'a, T>>,
     ) -> Result<()> {
+        self.copy_from_pinned_range(source, 0..source.len(), target)
+    }
+
+    /// The same for a part of the pinned memory.
+    pub fn copy_from_pinned_range<'a, T: Pod>(
+        &self,
+        source: &PinnedBuffer<T>,
+        range: Range<usize>,
+        target: impl Into<BufferViewMut<'a, T>>,
+    ) -> Result<()> {
         let target = target.into();
+        let start = start_of("upload", source, &range)?;
         let accesses = [source.allocation().read(), target.allocation().write()];
         self.transfer::<T>(
             "upload",
             Mode::Transfer,
-            [source.len(), target.len()],
+            [range.len(), target.len()],
             &accesses,
             |bytes, stream| {
                 // SAFETY: both sides hold `bytes`, and are tracked.
                 unsafe {
                     call!(cuMemcpyHtoDAsync_v2(
                         target.address(),
-                        source.as_ptr().cast(),
+                        start.cast(),
                         bytes,
                         stream
                     ))
@@ -104,18 +117,29 @@ impl Stream {
         source: impl Into<BufferView<'a, T>>,
         target: &mut PinnedBuffer<T>,
     ) -> Result<()> {
+        self.copy_to_pinned_range(source, 0..target.len(), target)
+    }
+
+    /// The same for a part of the pinned memory.
+    pub fn copy_to_pinned_range<'a, T: Pod>(
+        &self,
+        source: impl Into<BufferView<'a, T>>,
+        range: Range<usize>,
+        target: &mut PinnedBuffer<T>,
+    ) -> Result<()> {
         let source = source.into();
+        let start = start_of("download", target, &range)?;
         let accesses = [source.allocation().read(), target.allocation().write()];
         self.transfer::<T>(
             "download",
             Mode::Transfer,
-            [source.len(), target.len()],
+            [source.len(), range.len()],
             &accesses,
             |bytes, stream| {
                 // SAFETY: both sides hold `bytes`, and are tracked.
                 unsafe {
                     call!(cuMemcpyDtoHAsync_v2(
-                        target.as_ptr().cast(),
+                        start.cast(),
                         source.address(),
                         bytes,
                         stream
@@ -195,6 +219,21 @@ impl Stream {
             }
         })
     }
+}
+
+/// The address of a range's first value, if the buffer has all of them.
+fn start_of<T: Pod>(
+    operation: &'static str,
+    pinned: &PinnedBuffer<T>,
+    range: &Range<usize>,
+) -> Result<*mut T> {
+    require!(
+        range.start <= range.end && range.end <= pinned.len(),
+        operation,
+        "the range {range:?} is not within {} pinned values",
+        pinned.len()
+    );
+    Ok(pinned.as_ptr().wrapping_add(range.start))
 }
 
 fn host_zeros<T: Pod>(len: usize) -> Result<Vec<T>> {

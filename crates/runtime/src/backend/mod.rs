@@ -56,14 +56,19 @@ pub(crate) trait Stream: Any + Debug + Send + Sync {
     /// A graph that captures this clears the memory at each replay.
     fn zeros(&self, bytes: usize) -> Result<Box<dyn Memory>>;
 
-    /// Replaces all of the memory, which is as long as `bytes`.
-    fn upload(&self, bytes: &[u8], memory: &mut dyn Memory) -> Result<()>;
+    /// Copies rows from the host, where they follow one another and fill `bytes`.
+    ///
+    /// # Safety
+    /// The rows must lie within an exclusive view of the memory.
+    unsafe fn upload(&self, bytes: &[u8], memory: MemoryRef, rows: Rows) -> Result<()>;
 
     /// Copies rows to the host, where they follow one another and fill `bytes`.
     ///
     /// # Safety
     /// The rows must lie within a view of the memory.
     unsafe fn download(&self, memory: MemoryRef, rows: Rows, bytes: &mut [u8]) -> Result<()>;
+
+    fn staging(&self, bytes: usize) -> Result<Box<dyn Staging>>;
 
     /// Whether these bytes of the memory have all been written, as far as it can tell.
     fn is_written(&self, _memory: MemoryRef, _addresses: std::ops::Range<u64>) -> bool {
@@ -112,6 +117,36 @@ pub(crate) trait Stream: Any + Debug + Send + Sync {
 
     /// Whether a graph holds the memory, other than one that this stream is still capturing.
     fn shares_with_a_graph(&self, memory: MemoryRef) -> bool;
+}
+
+/// Host memory for copies that the host does not wait for. Each copy is of its first bytes.
+pub(crate) trait Staging: Debug + Send + Sync {
+    /// Waits for its last copy, takes these bytes, and queues their copy to an address.
+    ///
+    /// # Safety
+    /// As many bytes from there on must lie within an exclusive view of the memory.
+    unsafe fn upload(
+        &mut self,
+        stream: &dyn Stream,
+        bytes: &[u8],
+        memory: MemoryRef,
+        address: u64,
+    ) -> Result<()>;
+
+    /// Queues a copy of so many bytes from an address.
+    ///
+    /// # Safety
+    /// They must lie within a view of the memory.
+    unsafe fn download(
+        &mut self,
+        stream: &dyn Stream,
+        memory: MemoryRef,
+        address: u64,
+        len: usize,
+    ) -> Result<()>;
+
+    /// Waits for its last download, and fills `bytes`.
+    fn read(&self, bytes: &mut [u8]) -> Result<()>;
 }
 
 /// How a value chooses among the bodies of a graph's node.
@@ -189,6 +224,23 @@ pub(crate) struct Rows {
     pub(crate) pitch: usize,
 }
 
+impl Rows {
+    /// A single run.
+    pub(crate) fn one(address: u64, width: usize) -> Self {
+        Self {
+            address,
+            count: 1,
+            width,
+            pitch: width,
+        }
+    }
+
+    /// The bytes from the start of the first to the end of the last.
+    fn span(self) -> usize {
+        (self.count - 1) * self.pitch + self.width
+    }
+}
+
 /// What a back end needs to know of a type of texel, beyond its description.
 #[derive(Clone, Copy)]
 pub(crate) struct TexelType {
@@ -240,6 +292,13 @@ fn own_stream<S: Stream>(stream: &dyn Stream) -> Result<&S> {
         )
     };
     (stream as &dyn Any).downcast_ref().ok_or_else(refusal)
+}
+
+/// A back end's own type of stream, for its staging memory.
+fn staging_stream<'a, S: Stream>(operation: &'static str, stream: &'a dyn Stream) -> Result<&'a S> {
+    (stream as &dyn Any)
+        .downcast_ref()
+        .ok_or_else(|| Error::invalid(operation, "the staging memory is for another device"))
 }
 
 /// A back end's own type of graph.

@@ -3,6 +3,7 @@
 
 pub(super) mod fault;
 pub(super) mod launch;
+mod staging;
 pub(super) mod stream;
 
 use crate::lang::Target;

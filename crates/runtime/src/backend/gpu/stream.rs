@@ -1,6 +1,5 @@
 //! A stream of the CUDA layer with the records that its kernels report faults in, its memory, and its graphs.
 
-use std::any::Any;
 use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
 
@@ -40,6 +39,14 @@ fn require_cuda(context: &cuda::Context, operation: &'static str, what: &str) ->
     Ok(())
 }
 
+/// That of a tensor which is copied.
+pub(super) fn allocation<'a>(
+    operation: &'static str,
+    memory: MemoryRef<'a>,
+) -> Result<Allocation<'a>> {
+    Allocation::from_any(memory).ok_or_else(|| foreign(operation, "the tensor", memory))
+}
+
 #[derive(Debug)]
 struct Graph {
     cuda: cuda::Graph,
@@ -72,16 +79,33 @@ impl backend::Stream for Stream {
         Ok(Box::new(buffer))
     }
 
-    fn upload(&self, bytes: &[u8], memory: &mut dyn backend::Memory) -> Result<()> {
-        match (&mut *memory as &mut dyn Any).downcast_mut::<Buffer<u8>>() {
-            Some(buffer) => Ok(self.cuda.copy_from_host(bytes, buffer)?),
-            None => Err(foreign("upload", "the tensor", memory.borrow())),
+    unsafe fn upload(&self, bytes: &[u8], memory: MemoryRef, rows: Rows) -> Result<()> {
+        let Rows {
+            address,
+            count,
+            width,
+            pitch,
+        } = rows;
+        let allocation = allocation("upload", memory)?;
+        // SAFETY: the caller's promise.
+        let span = |first: usize, len: usize| unsafe {
+            BufferViewMut::<u8>::from_raw_parts(allocation, address + first as u64, len)
+        };
+        if count > 1 && pitch <= MAX_PITCH {
+            let rows_of = |row| Pitch { row, rows: count };
+            let source = cuda::Source::Host(bytes, rows_of(width));
+            let target = cuda::Target::Device(span(0, rows.span()), rows_of(pitch));
+            return Ok(self.cuda.copy_box(source, target, [width, count, 1])?);
         }
+        for row in 0..count {
+            self.cuda
+                .copy_from_host(&bytes[row * width..][..width], span(row * pitch, width))?;
+        }
+        Ok(())
     }
 
     unsafe fn download(&self, memory: MemoryRef, rows: Rows, bytes: &mut [u8]) -> Result<()> {
-        let allocation = Allocation::from_any(memory)
-            .ok_or_else(|| foreign("download", "the tensor", memory))?;
+        let allocation = allocation("download", memory)?;
         let Rows {
             address,
             count,
@@ -89,9 +113,7 @@ impl backend::Stream for Stream {
             pitch,
         } = rows;
         // SAFETY: the caller's promise.
-        let span = unsafe {
-            BufferView::<u8>::from_raw_parts(allocation, address, (count - 1) * pitch + width)
-        };
+        let span = unsafe { BufferView::<u8>::from_raw_parts(allocation, address, rows.span()) };
         if count > 1 && pitch <= MAX_PITCH {
             let source = cuda::Source::Device(
                 span,
@@ -116,6 +138,10 @@ impl backend::Stream for Stream {
             )?;
         }
         Ok(())
+    }
+
+    fn staging(&self, bytes: usize) -> Result<Box<dyn backend::Staging>> {
+        Ok(Box::new(self.cuda.context().pinned::<u8>(bytes)?))
     }
 
     fn upload_image(

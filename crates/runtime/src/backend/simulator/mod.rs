@@ -4,6 +4,7 @@ mod graph;
 mod image;
 mod kernel;
 mod memory;
+mod staging;
 mod stream;
 
 use std::sync::Arc;

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use super::graph::{Action, Capture, Graph, Step};
 use super::image::Image;
 use super::memory::{Memory, exclusively};
+use super::staging::Staging;
 use crate::backend::{self, Conditional, MemoryRef, Rows, TexelType, own_graph};
 use crate::cuda::{self, ArrayShape};
 use crate::lang::ir;
@@ -79,9 +80,14 @@ impl backend::Stream for Stream {
         Ok(Box::new(memory))
     }
 
-    fn upload(&self, bytes: &[u8], memory: &mut dyn backend::Memory) -> Result<()> {
-        let memory = Memory::of("upload", "the tensor", memory.borrow())?;
-        exclusively([&memory.access(true)], || memory.bytes.write(0, bytes));
+    unsafe fn upload(&self, bytes: &[u8], memory: MemoryRef, rows: Rows) -> Result<()> {
+        let memory = Memory::of("upload", "the tensor", memory)?;
+        let first = rows.address.wrapping_sub(memory.bytes.address()) as usize;
+        exclusively([&memory.access(true)], || {
+            for (row, bytes) in bytes.chunks(rows.width.max(1)).enumerate() {
+                memory.bytes.write(first + row * rows.pitch, bytes);
+            }
+        });
         Ok(())
     }
 
@@ -94,6 +100,10 @@ impl backend::Stream for Stream {
             }
         });
         Ok(())
+    }
+
+    fn staging(&self, _: usize) -> Result<Box<dyn backend::Staging>> {
+        Ok(Box::new(Staging::default()))
     }
 
     fn is_written(&self, memory: MemoryRef, addresses: Range<u64>) -> bool {
