@@ -7,6 +7,7 @@ use warploom_runtime::{Device, Result, ensure};
 
 use super::gate::{down, gate_up};
 use super::{Gate, Plan, Router};
+use crate::gemm::Format;
 use crate::quantized::Packed;
 use crate::{Activation, Gemm};
 
@@ -38,6 +39,7 @@ pub(super) struct Layer {
     pub(super) router: Router,
     pub(super) scale: f32,
     pub(super) is_biased: bool,
+    is_batch_invariant: bool,
 }
 
 impl Moe {
@@ -53,6 +55,7 @@ impl Moe {
             router: Router::Softmax,
             scale: 1.0,
             is_biased: false,
+            is_batch_invariant: false,
         };
         Self {
             layer,
@@ -123,10 +126,17 @@ impl<G: Gate, const BIASED: bool> Moe<G, BIASED> {
         self
     }
 
+    /// Gives a token's output the same bits whatever other tokens are run with it. See
+    /// [the GEMM's](Gemm::batch_invariant).
+    pub fn batch_invariant(mut self) -> Self {
+        self.layer.is_batch_invariant = true;
+        self
+    }
+
     /// A plan for tokens and dense weights of `T`, and logits of `L`.
     pub fn build<T: Half, L: Float>(self, device: &Device) -> Result<Plan<T, L>> {
         self.layer.check()?;
-        let [first, second] = self.layer.shapes().map(|[n, k]| Gemm::<T>::linear(n, k));
+        let [first, second] = self.layer.dense_gemms::<T>();
         let gemms = [
             gate_up::<T, _, BIASED>(first, Arc::new(self.gate), device)?,
             down::<T, _, BIASED>(second, device)?,
@@ -146,15 +156,16 @@ impl<G: Gate, const BIASED: bool> Moe<G, BIASED> {
         let formats = [gate_up_format.into(), down_format.into()];
         self.layer.check()?;
         self.layer.check_formats(formats)?;
-        let [first, second] = self.layer.shapes().map(|[n, k]| Gemm::<T>::linear(n, k));
+        let [first, second] = self.layer.dense_gemms::<T>();
+        let packed = |format| self.layer.gemm(Gemm::linear_packed(format));
         let gate = Arc::new(self.gate);
         let gemms = [
             match formats[0] {
-                Some(format) => gate_up::<T, _, BIASED>(Gemm::linear_packed(format), gate, device)?,
+                Some(format) => gate_up::<T, _, BIASED>(packed(format), gate, device)?,
                 None => gate_up::<T, _, BIASED>(first, gate, device)?,
             },
             match formats[1] {
-                Some(format) => down::<T, _, BIASED>(Gemm::linear_packed(format), device)?,
+                Some(format) => down::<T, _, BIASED>(packed(format), device)?,
                 None => down::<T, _, BIASED>(second, device)?,
             },
         ];
@@ -184,6 +195,18 @@ impl Layer {
             [self.hidden.saturating_mul(2), self.width],
             [self.width, self.hidden],
         ]
+    }
+
+    fn dense_gemms<T: Half>(&self) -> [Gemm<T, (), T>; 2] {
+        self.shapes().map(|[n, k]| self.gemm(Gemm::linear(n, k)))
+    }
+
+    /// One of its GEMMs, with what the layer promises.
+    fn gemm<T: Half, F: Format<T>>(&self, gemm: Gemm<T, (), T, F>) -> Gemm<T, (), T, F> {
+        match self.is_batch_invariant {
+            true => gemm.batch_invariant(),
+            false => gemm,
+        }
     }
 
     fn check(&self) -> Result<()> {

@@ -51,6 +51,7 @@ pub struct Sampling<'a> {
     top_k: Source<'a, u32>,
     top_p: Source<'a, f32>,
     min_p: Source<'a, f32>,
+    counter: Option<Source<'a, u32>>,
 }
 
 impl<'a> Sampling<'a> {
@@ -63,6 +64,16 @@ impl<'a> Sampling<'a> {
             top_k: 0.into(),
             top_p: 1.0.into(),
             min_p: 0.0.into(),
+            counter: None,
+        }
+    }
+
+    /// Takes the place of the row's number. With a seed for each text and the position of its next
+    /// token here, a draw does not depend on where in a batch the text is.
+    pub fn counter(self, counter: impl Into<Source<'a, u32>>) -> Self {
+        Self {
+            counter: Some(counter.into()),
+            ..self
         }
     }
 
@@ -162,12 +173,14 @@ fn run<'a>(
         "the logits have shape {shape:?}, and must have two axes"
     );
     let rows = shape[0];
+    let counts_rows = sampling.counter.is_none();
     let settings = [
         for_rows("the seed", sampling.seed, rows)?,
         for_rows("the temperature", sampling.temperature, rows)?,
         for_rows("top-k", sampling.top_k, rows)?,
         for_rows("top-p", sampling.top_p, rows)?,
         for_rows("min-p", sampling.min_p, rows)?,
+        for_rows("the counter", sampling.counter.unwrap_or(0.into()), rows)?,
     ];
     ensure!(
         settings[0].memory.is_some() || !is_for_replay(stream),
@@ -180,6 +193,7 @@ fn run<'a>(
         Args {
             logits,
             settings,
+            counts_rows,
             tokens,
         },
     )

@@ -42,9 +42,11 @@ pub(super) struct SampleOperator {
 
 pub(super) struct Args<'a> {
     pub(super) logits: Operand<'a>,
-    /// The seed, the temperature, top-k, top-p and min-p. Each is a scalar, or has an element for each
-    /// row.
-    pub(super) settings: [Operand<'a>; 5],
+    /// The seed, the temperature, top-k, top-p, min-p and the counter. Each is a scalar, or has an
+    /// element for each row.
+    pub(super) settings: [Operand<'a>; 6],
+    /// Whether the row's number takes the counter's place.
+    pub(super) counts_rows: bool,
     pub(super) tokens: Operand<'a>,
 }
 
@@ -150,12 +152,14 @@ impl Operator for SampleOperator {
         let Args {
             logits,
             settings,
+            counts_rows,
             tokens,
         } = &*args;
         let constants = kernel::Constants {
             config,
             is_contiguous: logits.strides[1] == 1,
             bits: class.vocabulary.ilog2().max(1),
+            counts_rows: *counts_rows,
         };
         let are_tensors = settings.each_ref().map(|setting| setting.memory.is_some());
         let trace = |target| {

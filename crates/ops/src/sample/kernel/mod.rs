@@ -39,6 +39,8 @@ pub(super) struct Constants {
     pub(super) is_contiguous: bool,
     /// Those of a token's index.
     pub(super) bits: u32,
+    /// Whether the row's number takes the counter's place.
+    pub(super) counts_rows: bool,
 }
 
 /// What a row keeps.
@@ -53,7 +55,7 @@ struct Settings {
 #[device]
 pub(super) fn sample(
     logits: AnyView,
-    settings: &[Setting; 5],
+    settings: &[Setting; 6],
     tokens: &AnyView,
     constants: Constants,
 ) {
@@ -61,6 +63,7 @@ pub(super) fn sample(
         config,
         is_contiguous,
         bits,
+        counts_rows,
     } = constants;
     set_block([config.threads]);
     set_blocks_per_sm(1024 / config.threads);
@@ -76,10 +79,15 @@ pub(super) fn sample(
     if index >= logits.shape()[0] {
         exit();
     }
-    let [seed, temperature, k, p, min_p] = settings.each_ref().map(|setting| match setting {
-        Setting::Scalar(value) => *value,
-        Setting::Tensor(values) => values.load(&[index]),
-    });
+    let [seed, temperature, k, p, min_p, counter] =
+        settings.each_ref().map(|setting| match setting {
+            Setting::Scalar(value) => *value,
+            Setting::Tensor(values) => values.load(&[index]),
+        });
+    let counter = match counts_rows {
+        true => index,
+        false => counter.typed(),
+    };
     let temperature = temperature.typed::<f32>();
     // A scope would cost a cluster a further barrier, and its large blocks have memory to spare.
     let block = match config.cluster {
@@ -117,7 +125,7 @@ pub(super) fn sample(
             nucleus: Nucleus { p, total },
             farthest: min_p_cutoff(min_p.typed()),
         };
-        let random = || random_bits(seed.typed(), index);
+        let random = || random_bits(seed.typed(), counter);
         if !is_listed(&shortlist, &softmax, &pieces, &settings) {
             let cutoff = top_p(&softmax, top_k(&softmax, k), &settings.nucleus);
             softmax.draw(cutoff.min(settings.farthest), random(), &choose);
@@ -156,7 +164,7 @@ fn is_listed(
     is_whole && gathered.count <= list.capacity()
 }
 
-pub(super) fn random_bits(seed: Val<u64>, row: Val<u32>) -> Val<u64> {
-    let [low, high, ..] = Philox::new(seed, row.cast::<u64>()).bits(0).0;
+pub(super) fn random_bits(seed: Val<u64>, counter: Val<u32>) -> Val<u64> {
+    let [low, high, ..] = Philox::new(seed, counter.cast::<u64>()).bits(0).0;
     high.cast::<u64>() << 32 | low.cast::<u64>()
 }
