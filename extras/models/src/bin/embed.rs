@@ -7,7 +7,7 @@ use clap::Parser;
 use warploom::prelude::*;
 use warploom_models::bert::{Bert, Config};
 use warploom_models::transformer::Tokens;
-use warploom_models::{Files, encode, save};
+use warploom_models::{Files, save};
 
 /// BERT embeds sentences, and prints the cosine of each pair
 #[derive(Parser)]
@@ -33,7 +33,10 @@ fn main() -> Result<()> {
         model: files,
         save: path,
     } = Arguments::parse();
-    let (config, ids): (Config, _) = (files.config()?, encode(&files.tokenizer()?, &sentences)?);
+    let config: Config = files.config()?;
+    let tokenizer = files.tokenizer()?;
+    let ids = sentences.iter().map(|sentence| tokenizer.encode(sentence));
+    let ids = ids.collect::<Result<Vec<_>>>()?;
 
     let device = Device::best()?;
     eprintln!("Running on {device}");

@@ -1,6 +1,7 @@
 //! Tiny models with seeded weights, on the simulator with its checks on, against the same in plain
-//! `f64`.
+//! `f64`, or against Transformers.
 
+mod llama;
 mod resnet;
 mod transformers;
 

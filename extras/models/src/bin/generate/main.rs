@@ -1,74 +1,120 @@
-//! GPT-2 continues a text.
+//! A language model continues a text.
 
-use std::io::Write;
+mod gpt2;
+
+use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::{Error, Result};
+use anyhow::Result;
 use clap::Parser;
-use tokenizers::DecodeOptions;
-use warploom::Device;
-use warploom_models::generation::Generator;
-use warploom_models::gpt2::Gpt2;
-use warploom_models::{Files, encode, save};
+use serde_json::Value;
+use warploom_models::processes::{self, Process};
+use warploom_models::serving::{End, Engine, Limits, Request, Sampler};
+use warploom_models::text::TextStream;
+use warploom_models::{Files, Source, save};
 
-/// GPT-2 continues a text, always with the likeliest token
+/// A Llama, a Qwen or GPT-2 continues a text
 #[derive(Parser)]
+#[command(mut_arg("model", |model| model.default_value("openai-community/gpt2")))]
 struct Arguments {
     prompt: String,
     /// The most tokens to add
     #[arg(long, default_value_t = 30)]
     tokens: usize,
-    /// A folder, or a repository on Hugging Face
-    #[arg(long, default_value = "openai-community/gpt2")]
-    model: Files,
+    #[command(flatten)]
+    source: Source,
+    #[command(flatten)]
+    sampler: Sampler,
     /// Writes the ids of the whole text, and the logits of each new token, to a .safetensors file
     #[arg(long)]
     save: Option<PathBuf>,
 }
 
+/// Shows a text as it grows.
+struct Screen<'a> {
+    text: TextStream<'a>,
+    out: Box<dyn Write>,
+}
+
+impl Screen<'_> {
+    fn show(&mut self, text: &str) -> Result<()> {
+        self.out.write_all(text.as_bytes())?;
+        Ok(self.out.flush()?)
+    }
+
+    fn push(&mut self, token: u32) -> Result<()> {
+        let added = self.text.push(token)?;
+        self.show(&added)
+    }
+}
+
+impl Arguments {
+    fn save(&self, ids: &[u32], logits: &[f32]) -> Result<()> {
+        let ids = Vec::from_iter(ids.iter().map(|&id| id as f32));
+        let lists = [("ids", &ids[..]), ("logits", logits)];
+        self.save.as_ref().map_or(Ok(()), |path| save(path, &lists))
+    }
+}
+
 fn main() -> Result<()> {
-    let Arguments {
-        prompt,
-        tokens,
-        model: files,
-        save: path,
-    } = Arguments::parse();
-    let tokenizer = files.tokenizer()?;
-    let (prompts, end) = (
-        encode(&tokenizer, &[&prompt])?,
-        encode(&tokenizer, &["<|endoftext|>"])?.concat(),
-    );
+    let arguments = Arguments::parse();
+    let is_gpt2 = match &arguments.source.model {
+        Files::Gguf(_) => false,
+        files => files.config::<Value>()?["model_type"] == "gpt2",
+    };
+    if is_gpt2 {
+        return gpt2::generate(&arguments);
+    }
+    processes::run(arguments.source.ranks, |process| {
+        generate(&arguments, process)
+    })
+}
 
-    let device = Device::best()?;
-    eprintln!("Running on {device}");
-    let stream = device.stream()?;
-    let generator = Generator::new(
-        &device,
-        Gpt2::new(&device, files.config()?, &files.weights()?)?,
+fn generate(arguments: &Arguments, process: Process) -> Result<()> {
+    let checkpoint = arguments.source.model.checkpoint()?;
+    let tokenizer = arguments.source.tokenizer()?;
+    let mut ids = tokenizer.encode(&arguments.prompt)?;
+    let prompt_len = ids.len();
+    let is_first = process.is_first;
+    let mut screen = Screen {
+        text: tokenizer.stream(&ids),
+        out: Box::new(io::sink()),
+    };
+    if is_first {
+        eprintln!("Running on {}", process.device);
+        screen.out = Box::new(io::stdout());
+    }
+
+    let model = Source::load(&checkpoint, process)?;
+    let context = prompt_len.saturating_add(arguments.tokens);
+    let mut engine = Engine::new(
+        &model,
+        Limits::new(1, context.min(model.config().positions)),
     )?;
-    let mut generation = generator.start(&stream, &prompts, tokens)?;
-
-    let (mut ids, mut logits, mut out) = (prompts.concat(), Vec::new(), std::io::stdout());
-    let mut text = tokenizer.decode_stream(ids.clone(), DecodeOptions::default());
-    write!(out, "{prompt}")?;
-    while let Some(token) = generation.next().transpose()?.filter(|token| *token != end) {
-        // A token may end in the middle of a character, which then waits for the next.
-        write!(
-            out,
-            "{}",
-            text.step(&token)
-                .map_err(Error::from_boxed)?
-                .unwrap_or_default()
-        )?;
-        out.flush()?;
-        ids.extend(token);
-        if path.is_some() {
-            logits.extend(stream.download(generation.logits())?);
+    engine.add(Request {
+        prompt: ids.clone(),
+        tokens: arguments.tokens,
+        stop_tokens: model.config().stop_tokens.clone(),
+        sampler: arguments.sampler,
+    })?;
+    screen.show(&arguments.prompt)?;
+    while !engine.is_idle() {
+        for token in engine.step()? {
+            if token.end != Some(End::Stop) {
+                screen.push(token.id)?;
+                ids.push(token.id);
+            }
         }
     }
-    writeln!(out)?;
-    let ids = Vec::from_iter(ids.into_iter().map(|id| id as f32));
-    path.map_or(Ok(()), |path| {
-        save(&path, &[("ids", &ids), ("logits", &logits)])
-    })
+    screen.show("\n")?;
+
+    if arguments.save.is_some() {
+        let stream = model.device().stream()?;
+        let logits = model.logits(&stream, &ids)?;
+        let of_new_tokens = logits.view().slice(0, prompt_len - 1..ids.len() - 1)?;
+        if is_first {
+            arguments.save(&ids, &stream.download(of_new_tokens)?)?;
+        }
+    }
+    Ok(())
 }

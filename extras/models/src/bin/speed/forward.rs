@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use clap::{Parser, ValueEnum};
+use clap::ValueEnum;
 use warploom::Graph;
 use warploom::ops::tuning::Stopwatch;
 use warploom::prelude::*;
@@ -14,22 +14,13 @@ use warploom_models::resnet::{self, Architecture, ResNet};
 use warploom_models::transformer::Tokens;
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Model {
+pub enum Model {
     /// 128 images of 224 × 224
     Resnet50,
     /// 32 sequences of 512 tokens
     BertBase,
     /// 8 sequences of 1,024 tokens, with all their logits
     Gpt2,
-}
-
-/// Times a whole model's forward pass on a GPU, and how long it takes to be ready
-#[derive(Parser)]
-struct Arguments {
-    model: Model,
-    /// The replays whose median is taken
-    #[arg(long, default_value_t = 15)]
-    rounds: usize,
 }
 
 fn random_tokens(stream: &Stream, batch: usize, length: usize) -> Result<Tokens> {
@@ -46,14 +37,14 @@ fn first_run<T>(stream: &Stream, forward: impl FnOnce() -> Result<T>) -> Result<
     Ok((graph, output.context("the capture did not run")?))
 }
 
-fn main() -> Result<()> {
-    let (arguments, start) = (Arguments::parse(), Instant::now());
+pub fn time(model: Model, rounds: usize) -> Result<()> {
+    let start = Instant::now();
     let (device, weights) = (&Device::gpu(0)?, &Weights::Seeded(0));
     let stream = &device.stream()?;
     fastrand::seed(0);
     let opened = start.elapsed();
 
-    let (name, loaded, graph, ready, last_row) = match arguments.model {
+    let (name, loaded, graph, ready, last_row) = match model {
         Model::Resnet50 => {
             let config = resnet::Config {
                 architecture: Architecture::Resnet50,
@@ -107,11 +98,8 @@ fn main() -> Result<()> {
         && last_row.iter().any(|&value| value != last_row[0]);
     ensure!(is_sane, "{name}: the output is constant, or is not finite");
 
-    let time = Stopwatch::new(device, stream)?.medians(
-        &[&graph],
-        arguments.rounds,
-        Duration::from_millis(30),
-    )?[0];
+    let time =
+        Stopwatch::new(device, stream)?.medians(&[&graph], rounds, Duration::from_millis(30))?[0];
     println!(
         "{name} on {device}: {time:.2?}, ready in {ready:.1?} ({opened:.1?} to open the GPU, {:.1?} for the weights, {:.1?} to compile and run)",
         loaded - opened,
