@@ -3,11 +3,9 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use warploom::ops::InPlace;
-use warploom::ops::attention::{self, Align, Append, CacheMut, Mask, Output};
-use warploom::ops::elementwise::{Angles, Rope};
+use warploom::ops::attention::{self, Align, Append, CacheMut, Mask, Output, Rotary};
+use warploom::ops::elementwise::RopeStyle;
 use warploom::ops::gemm::epilogue;
-use warploom::ops::norm::{self, Extras, Norm};
 use warploom::prelude::*;
 
 use super::buffers::{Activations, Batch, first, first_mut};
@@ -21,8 +19,8 @@ pub struct Plans {
     heads: usize,
     kv_heads: usize,
     head_size: usize,
-    norm: norm::Plan<bf16>,
-    rope: Rope<bf16>,
+    norm_eps: f32,
+    style: RopeStyle,
     append: Append<bf16>,
     attend: attention::Plan<bf16>,
 }
@@ -51,8 +49,8 @@ impl Plans {
             heads: share.heads.len(),
             kv_heads: share.kv_heads.len(),
             head_size: config.head_size,
-            norm: Norm::rms().eps(config.norm_eps).build(device)?,
-            rope: Rope::new(device, config.rope.style),
+            norm_eps: config.norm_eps as f32,
+            style: config.rope.style,
             append: attention.append(device)?,
             attend: attention.build(device)?,
         })
@@ -140,21 +138,17 @@ impl Attention {
             ..
         } = *plans;
         let qkv = qkv.reshape([1, tokens, heads + 2 * kv_heads, head_size])?;
-        let [mut qk, v] = qkv.split_at(2, heads + kv_heads)?;
-        if let Some(norms) = &self.norms {
-            for (part, weight) in qk.view_mut().split_at(2, heads)?.into_iter().zip(norms) {
-                plans
-                    .norm
-                    .run(stream, InPlace, Extras::new().weight(weight), part)?;
-            }
+        let [q, kv] = qkv.split_at(2, heads)?;
+        let [k, v] = kv.split_at(2, kv_heads)?;
+        let mut turned = first_mut(&mut memory.queries, tokens)?.reshape(q.shape())?;
+        let mut rotary = Rotary::new(plans.style, cos, sin).queries(q, turned.view_mut());
+        if let Some([of_queries, of_keys]) = &self.norms {
+            rotary = rotary.rms_norm(of_queries, of_keys, plans.norm_eps);
         }
-        let angles = Angles::new(cos, sin).at(batch.positions);
-        plans.rope.run(stream, InPlace, angles, qk.view_mut())?;
-        let [q, k] = qk.split_at(2, heads)?;
         let cache = CacheMut::new(&mut *keys, &mut *values, batch.lengths)
             .pages(batch.pages)
             .new_offsets(batch.offsets);
-        plans.append.run(stream, k, v, cache)?;
+        plans.append.run_rotary(stream, k, v, cache, rotary)?;
 
         let mut attended = first_mut(&mut memory.attended, tokens)?;
         // A token for each sequence is a plain batch, which spares finding them by their offsets.
@@ -163,7 +157,7 @@ impl Attention {
         } else {
             [0, 1, 2, 3]
         };
-        let q = q.view().permute(order)?;
+        let q = turned.view().permute(order)?;
         let mut queries = attention::Batch::new(q, &*keys, &*values)
             .pages(batch.pages)
             .key_lengths(batch.lengths);

@@ -14,8 +14,6 @@ pub const PAGE: usize = 16;
 pub(crate) struct Batch<'a> {
     /// The tokens.
     pub ids: TensorView<'a, u32>,
-    /// The place of each in its sequence.
-    pub positions: TensorView<'a, u32>,
     /// Sequence `s` is `offsets[s]..offsets[s + 1]`.
     pub offsets: TensorView<'a, u32>,
     /// The tokens that each sequence has in the cache, with these.
@@ -42,6 +40,8 @@ pub(crate) struct Activations {
     /// A block's output, which the next norm adds to the residual stream.
     pub(super) update: Tensor<bf16, 2>,
     pub(super) qkv: Tensor<bf16, 2>,
+    /// The queries after RoPE.
+    pub(super) queries: Tensor<bf16, 2>,
     pub(super) attended: Tensor<bf16, 2>,
     pub(super) hidden: Tensor<bf16, 2>,
     pub(super) routing: Tensor<f32, 2>,
@@ -76,6 +76,7 @@ impl Llama {
             normed: rows(config.width)?,
             update: rows(config.width)?,
             qkv: rows(queries + 2 * keys)?,
+            queries: rows(queries)?,
             attended: rows(queries)?,
             hidden: rows(share.hidden.len())?,
             routing: stream.zeros([tokens, experts])?,

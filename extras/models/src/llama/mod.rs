@@ -146,14 +146,13 @@ impl Llama {
         let pages = tokens.div_ceil(PAGE);
         let upload = |list: &[u32]| stream.upload(list, [list.len()]);
         let ids = upload(ids)?;
-        let counting = upload(&Vec::from_iter(0..tokens as u32))?;
+        let table = upload(&Vec::from_iter(0..pages as u32))?;
         let offsets = upload(&[0, tokens as u32])?;
         let batch = Batch {
             ids: ids.view(),
-            positions: counting.view(),
             offsets: offsets.view(),
             lengths: offsets.view().slice(0, 1..)?,
-            pages: first(&counting, pages)?.unsqueeze(0)?,
+            pages: table.view().unsqueeze(0)?,
             is_decode: false,
         };
 

@@ -39,7 +39,6 @@ impl Step<'_> {
 
         let batch = Batch {
             ids: first(&self.ids, shape.tokens)?,
-            positions: tables.positions,
             offsets: tables.offsets,
             lengths: tables.lengths,
             pages: tables.pages,

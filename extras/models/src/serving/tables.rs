@@ -25,7 +25,6 @@ pub fn write(limits: Limits, shape: Shape, rows: &[Row]) -> Vec<u8> {
     let first_id = drawn_bytes(limits) / size_of::<u32>();
     let mut ids = Vec::new();
     let mut sources = Vec::new();
-    let mut positions = Vec::new();
     let mut ends = Vec::new();
     for row in rows {
         match row.input {
@@ -36,7 +35,6 @@ pub fn write(limits: Limits, shape: Shape, rows: &[Row]) -> Vec<u8> {
                 ids.extend(chunk);
             }
         }
-        positions.extend((row.length - row.input.len()) as u32..row.length as u32);
         ends.push(sources.len() as u32);
     }
     let total = sources.len() as u32;
@@ -46,7 +44,6 @@ pub fn write(limits: Limits, shape: Shape, rows: &[Row]) -> Vec<u8> {
     let mut out = Writer(Vec::new());
     out.table(ids, shape.tokens, 0u32);
     out.table(sources, shape.tokens, first_id as u32);
-    out.table(positions, shape.tokens, 0);
     out.table([0].iter().chain(&ends).copied(), shape.rows + 1, total);
     out.table(ends.iter().map(|end| end - 1), shape.rows, 0);
     out.table(rows.iter().map(|row| row.length as u32), shape.rows, 0);
@@ -72,7 +69,6 @@ pub fn write(limits: Limits, shape: Shape, rows: &[Row]) -> Vec<u8> {
 pub struct Tables<'a> {
     /// Where each token is, if the whole tensor is taken as `u32`s.
     pub sources: TensorView<'a, u32>,
-    pub positions: TensorView<'a, u32>,
     pub offsets: TensorView<'a, u32>,
     /// The index of each row's last token.
     pub lasts: TensorView<'a, u32>,
@@ -89,7 +85,6 @@ impl<'a> Tables<'a> {
         let mut bytes = Reader(bytes);
         let _ids = bytes.table::<u32>(tokens)?;
         let sources = bytes.table(tokens)?;
-        let positions = bytes.table(tokens)?;
         let offsets = bytes.table(rows + 1)?;
         let lasts = bytes.table(rows)?;
         let lengths = bytes.table(rows)?;
@@ -102,7 +97,6 @@ impl<'a> Tables<'a> {
             .min_p(bytes.table::<f32>(rows)?);
         Ok(Self {
             sources,
-            positions,
             offsets,
             lasts,
             lengths,
