@@ -43,9 +43,9 @@ impl Loan {
     /// cudarc frees and orders its memory knowing only of its own stream. So:
     ///
     /// - Work on a lent slice must be queued on [`stream`](Self::stream), while its guard lives,
-    ///   and not be captured.
+    ///   and not be captured but by cudarc.
     /// - Clones of that stream must not be used after the loan is dropped, nor while cudarc
-    ///   captures it.
+    ///   captures it, except in [`Stream::join_capture`].
     /// - If cudarc's context is not the primary one, it must outlive all that is made from the
     ///   stream's context.
     pub unsafe fn new(stream: &Arc<CudaStream>) -> Result<Self> {
@@ -107,14 +107,25 @@ impl Loan {
     }
 }
 
-impl<T: Pod> Slice<'_, T> {
+impl<'a, T: Pod> Slice<'a, T> {
+    /// The same memory as bytes.
+    pub fn into_bytes(self) -> Slice<'a, u8> {
+        Slice {
+            buffer: self.buffer.into_bytes(),
+            _record: self._record,
+        }
+    }
     /// All of it, to read.
     pub fn view(&self) -> BufferView<'_, T> {
         self.buffer.view()
     }
 }
 
-impl<T: Pod> SliceMut<'_, T> {
+impl<'a, T: Pod> SliceMut<'a, T> {
+    /// The same memory as bytes.
+    pub fn into_bytes(self) -> SliceMut<'a, u8> {
+        SliceMut(self.0.into_bytes())
+    }
     /// All of it, to read.
     pub fn view(&self) -> BufferView<'_, T> {
         self.0.view()

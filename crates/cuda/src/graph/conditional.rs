@@ -271,6 +271,11 @@ impl<'a> Conditional<'a> {
             operation,
             "a builder's node cannot hold a loop or a branch: use `Stream::capture`"
         );
+        require!(
+            !stream.is_borrowed(),
+            operation,
+            "another library's capture cannot be given a loop or a branch"
+        );
         capture.flow.check(operation)?;
         node = Self {
             stream,

@@ -141,6 +141,22 @@ impl Stream {
         Ok(capturing.finish()?.update(graph)?)
     }
 
+    /// Adds what `work` queues on a [borrowed](Self::borrow_raw) stream to the capture that the
+    /// stream's owner has begun. As in a [capture](Self::capture), what would wait is refused.
+    ///
+    /// # Safety
+    ///
+    /// The owner must be capturing the stream until this returns. Its graph holds nothing of this
+    /// crate's: the buffers and kernels that `work` uses must outlive the replays, and the caller must
+    /// order those with all other uses of the buffers.
+    pub unsafe fn join_capture<T, E: From<Error>>(
+        &self,
+        work: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let _joined = Joined::begin(self)?;
+        work()
+    }
+
     /// Whether something keeps an allocation alive besides its owner and this stream's capture: a
     /// graph, say.
     pub fn shares(&self, allocation: Allocation) -> bool {
@@ -321,6 +337,37 @@ impl Drop for Capturing<'_> {
     fn drop(&mut self) {
         let _current = self.0.context().enter();
         _ = self.end();
+    }
+}
+
+/// A part in another library's capture, which ends when this is dropped.
+struct Joined<'a>(&'a Stream);
+
+impl<'a> Joined<'a> {
+    fn begin(stream: &'a Stream) -> Result<Self> {
+        require!(
+            stream.is_borrowed(),
+            "join_capture",
+            "the stream is not borrowed: call `capture`"
+        );
+        let mut capture = lock(&stream.0.capture);
+        if capture.is_some() {
+            return Err(Error::Capturing("join_capture"));
+        }
+        stream.context().capture_began();
+        *capture = Some(Capture::default());
+        stream.0.capturing.store(true, Ordering::Release);
+        Ok(Self(stream))
+    }
+}
+
+impl Drop for Joined<'_> {
+    fn drop(&mut self) {
+        let Self(stream) = self;
+        let needs = lock(&stream.0.capture).take();
+        stream.0.capturing.store(false, Ordering::Release);
+        drop(needs);
+        stream.context().capture_ended();
     }
 }
 

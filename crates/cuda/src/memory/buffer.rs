@@ -109,7 +109,8 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// Borrows `len` values at another library's pointer. They are never freed, and are ready once
-    /// the work already on `stream` is done. Refused in a capture.
+    /// the work already on `stream` is done. Refused in a capture, unless that is
+    /// [another library's](Stream::join_capture).
     ///
     /// # Safety
     ///
@@ -130,13 +131,13 @@ impl<T: Pod> Buffer<T> {
             "{address:#x} is not aligned to {align} bytes"
         );
         let buffer = Self::new(Memory::new(stream.context()), address, len);
-        stream.enqueue(
-            "borrow",
-            Mode::Uncaptured,
-            &[buffer.allocation().write()],
-            [],
-            |_| Result::<()>::Ok(()),
-        )?;
+        let mode = match stream.is_borrowed() {
+            true => Mode::Kernel,
+            false => Mode::Uncaptured,
+        };
+        stream.enqueue("borrow", mode, &[buffer.allocation().write()], [], |_| {
+            Result::<()>::Ok(())
+        })?;
         Ok(buffer)
     }
 

@@ -111,7 +111,7 @@ impl Stream {
     /// # Safety
     ///
     /// Whenever the result or a clone of it is used, `raw` must be a live stream of `context` that
-    /// is not being captured. Its owner may destroy it after that, even while buffers that it
+    /// is not being captured, but within [`join_capture`](Self::join_capture). Its owner may destroy it after that, even while buffers that it
     /// worked on live.
     pub unsafe fn borrow_raw(context: &Context, raw: CUstream) -> Self {
         Self::new(context, raw, false, None)

@@ -4,7 +4,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 use std::sync::Arc;
 
-use warploom_cuda::{Arguments, Error, LaunchConfig, Result, Stream, Update};
+use warploom_cuda::{Arguments, Buffer, Error, LaunchConfig, Result, Stream, Update};
 
 use crate::{Kernel, assert_refused, setup, words};
 
@@ -207,5 +207,29 @@ fn an_update_swaps_what_a_graph_holds_and_a_failed_one_changes_nothing() -> Resu
     );
     other.replay(&graph)?;
     assert_eq!(stream.download(&new)?, [2, 2, 3, 3]);
+    Ok(())
+}
+
+#[test]
+fn work_on_a_borrowed_stream_can_join_its_owners_capture() -> Result<()> {
+    let (_driver, [owner]) = setup();
+    let [mut input, theirs] = words(&owner);
+    // SAFETY: the owner outlives it, and is captured only around `join_capture`.
+    let borrowed = unsafe { Stream::borrow_raw(owner.context(), owner.raw()) };
+    borrowed.fill(&mut input, 7)?;
+    let work = || {
+        assert_refused(borrowed.synchronize(), "captur");
+        // SAFETY: the buffer outlives the graph, and one stream has all the work.
+        let mut lent = unsafe { Buffer::borrow_raw(&borrowed, theirs.address(), theirs.len()) }?;
+        borrowed.copy(&input, &mut lent)
+    };
+    // SAFETY: likewise, and the owner is capturing.
+    let graph = owner.capture(|| unsafe { borrowed.join_capture(work) })?;
+    assert_eq!(owner.download(&theirs)?, [0; 4]);
+    owner.replay(&graph)?;
+    assert_eq!(owner.download(&theirs)?, [7; 4]);
+    assert_eq!(borrowed.download(&input)?, [7; 4]);
+    // SAFETY: it is refused.
+    assert_refused(unsafe { owner.join_capture(work) }, "not borrowed");
     Ok(())
 }
