@@ -15,6 +15,8 @@ pub fn add(suite: &mut Suite) {
         suite.both(),
         tensors_keep_their_elements,
         views_reach_the_right_elements,
+        an_upload_to_a_view_leaves_the_rest_alone,
+        staged_copies_keep_the_order_of_the_stream,
         sparse_views_download_and_huge_ones_are_refused,
         impossible_views_are_refused,
         impossible_launches_are_refused,
@@ -557,5 +559,62 @@ fn devices_do_not_mix(gpu: &Device) -> Outcome {
         let graph = stream.capture(|| trial.launch(device, &stream, &mut buffers))?;
         assert_refused(foreign.replay(&graph), "captured on another device");
     }
+    Ok(())
+}
+
+fn an_upload_to_a_view_leaves_the_rest_alone(device: &Device) -> Outcome {
+    let stream = device.stream()?;
+    for (shape, strides) in [
+        ([1, 1, 5], [0, 0, 1]),
+        ([3, 2, 4], [20, 4, 1]),
+        ([3, 2, 3], [20, 5, 1]),
+        ([4, 3, 2], [1, 20, 8]),
+        ([2, 0, 2], [9, 4, 2]),
+    ] {
+        let mut tensor = stream.zeros::<u16, 1>([64])?;
+        let mut expected = [0; 64];
+        let [outer, rows, columns] = shape;
+        let values = Vec::from_iter(1..=(outer * rows * columns) as u16);
+        for (index, &value) in values.iter().enumerate() {
+            let at = [
+                index / columns / rows,
+                index / columns % rows,
+                index % columns,
+            ];
+            expected[3 + (0..3).map(|axis| at[axis] * strides[axis]).sum::<usize>()] = value;
+        }
+        let mut view = tensor.view_mut().slice(0, 3..)?.strided(shape, strides)?;
+        assert_refused(stream.copy_from_host(&[1], view.view_mut()), "upload");
+        stream.copy_from_host(&values, view)?;
+        assert_eq!(stream.download(&tensor)?, expected);
+    }
+    Ok(())
+}
+
+fn staged_copies_keep_the_order_of_the_stream(device: &Device) -> Outcome {
+    let stream = device.stream()?;
+    let mut tensor = stream.zeros::<u32, 2>([3, 2])?;
+    let mut up = stream.staging(2)?;
+    let mut downs = [stream.staging(6)?, stream.staging(6)?];
+    for (row, down) in downs.iter_mut().enumerate() {
+        let values = [row as u32 + 1, 9];
+        stream.upload_async(&values, &mut up, tensor.view_mut().select::<1>(0, row)?)?;
+        stream.download_async(tensor.view().slice(0, ..2)?, down)?;
+    }
+    assert_eq!(downs[1].wait()?, [1, 9, 2, 9]);
+    assert_eq!(downs[0].wait()?, [1, 9, 0, 0]);
+
+    assert_refused(up.wait(), "no download");
+    assert_refused(stream.download_async(&tensor, &mut up), "holds 2");
+    assert_refused(stream.upload_async(&[1], &mut up, &mut tensor), "upload");
+    let [down, _] = &mut downs;
+    assert_refused(
+        stream.download_async(tensor.view().t(), down),
+        "a dense view",
+    );
+    assert_refused(
+        stream.capture(|| stream.download_async(&tensor, down)),
+        "captur",
+    );
     Ok(())
 }

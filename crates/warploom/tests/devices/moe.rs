@@ -28,6 +28,7 @@ pub fn add(suite: &mut Suite) {
     add!(
         suite.both(),
         a_warmed_layer_is_captured_and_tuned,
+        a_batch_invariant_layer_gives_a_token_its_own_bits,
         a_few_tokens_take_four_launches,
         a_gate_is_packed_from_either_layout,
         what_does_not_suit_a_layer_is_named,
@@ -436,6 +437,36 @@ fn what_does_not_suit_a_layer_is_named(device: &Device) -> Outcome {
     ];
     for (refusal, wanted) in refusals {
         assert!(refusal.to_string().contains(wanted), "{refusal}");
+    }
+    Ok(())
+}
+
+fn a_batch_invariant_layer_gives_a_token_its_own_bits(device: &Device) -> Outcome {
+    let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(9));
+    let [tokens, experts, width, hidden] = [70, 4, 512, 64];
+    let gate_up = Sample::new(Kind::Gguf(gguf::Q4_0), [experts, 2 * hidden, width], false);
+    let gate_up = gate_up.pack(device, stream)?;
+    let down = random::<bf16>(rng, experts * width * hidden, 1.0);
+    let down = stream.upload(&down, [experts, width, hidden])?;
+    let x = stream.upload(&random::<bf16>(rng, tokens * width, 1.0), [tokens, width])?;
+    let logits = stream.upload(
+        &random::<f32>(rng, tokens * experts, 2.0),
+        [tokens, experts],
+    )?;
+    let plan = Moe::new(experts, 2, width, hidden)
+        .batch_invariant()
+        .build_packed::<bf16, f32>(device, gate_up.format(), None)?;
+    let last = |count: usize| {
+        let mut out = stream.alloc([count, width])?;
+        let x = x.view().slice(0, tokens - count..)?;
+        let logits = logits.view().slice(0, tokens - count..)?;
+        plan.run(stream, x, logits, Weights::new(&gate_up, &down), &mut out)?;
+        stream.download(out.view().slice(0, count - 1..)?)
+    };
+    let alone = last(1)?;
+    assert!(alone.iter().any(|value| value.to_f32().abs() > 0.0));
+    for count in [8, tokens] {
+        assert_eq!(last(count)?, alone);
     }
     Ok(())
 }

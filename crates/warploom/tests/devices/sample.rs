@@ -15,6 +15,7 @@ pub fn add(suite: &mut Suite) {
         each_row_draws_by_its_own_settings,
         a_small_top_k_draws_the_same_however_its_tokens_are_found,
         the_ends_of_an_unaligned_row_can_be_drawn,
+        a_counter_takes_the_place_of_the_rows_number,
         draws_pass_a_chi_squared_test,
         infinities_and_nan_have_their_rules,
         a_graph_draws_anew_from_a_seed_on_the_device,
@@ -259,5 +260,23 @@ fn a_graph_draws_anew_from_a_seed_on_the_device(device: &Device) -> Outcome {
             [(point(value, 0) * 1024.0) as u32]
         );
     }
+    Ok(())
+}
+
+fn a_counter_takes_the_place_of_the_rows_number(device: &Device) -> Outcome {
+    let stream = &device.stream()?;
+    let logits = stream.zeros::<f32, 2>([4, 1000])?;
+    let plan = Sample::<f32, u32>::new(device);
+    let draw = |sampling| {
+        let mut tokens = stream.alloc([4])?;
+        plan.run(stream, &logits, sampling, &mut tokens)?;
+        stream.download(&tokens)
+    };
+    let by_row = draw(Sampling::new(5))?;
+    assert_ne!(by_row[0], by_row[3]);
+    let order = [3, 0, 3, 1];
+    let counters = stream.upload(&order, [4])?;
+    let by_counter = draw(Sampling::new(5).counter(&counters))?;
+    assert_eq!(by_counter, order.map(|row| by_row[row as usize]));
     Ok(())
 }
