@@ -444,7 +444,7 @@ fn what_does_not_suit_a_layer_is_named(device: &Device) -> Outcome {
 fn a_batch_invariant_layer_gives_a_token_its_own_bits(device: &Device) -> Outcome {
     let (stream, rng) = (&device.stream()?, &mut Rng::with_seed(9));
     let [tokens, experts, width, hidden] = [70, 4, 512, 64];
-    let gate_up = Sample::new(Kind::Gguf(gguf::Q4_0), [experts, 2 * hidden, width], false);
+    let gate_up = Sample::new(Kind::Gguf("Q4_0"), [experts, 2 * hidden, width], false);
     let gate_up = gate_up.pack(device, stream)?;
     let down = random::<bf16>(rng, experts * width * hidden, 1.0);
     let down = stream.upload(&down, [experts, width, hidden])?;
