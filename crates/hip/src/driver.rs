@@ -108,22 +108,34 @@ unsafe impl Driver for Hip {
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         let copy = unsafe { &*copy };
-        let is_download = copy.srcMemoryType == CUmemorytype::CU_MEMORYTYPE_DEVICE
-            && copy.dstMemoryType == CUmemorytype::CU_MEMORYTYPE_HOST;
-        if !is_download || copy.Depth != 1 {
-            let reason = "on AMD's GPUs a box must be one plane, and go to the host";
-            return Err(invalid("copy", reason.into()));
-        }
+        const HOST: CUmemorytype = CUmemorytype::CU_MEMORYTYPE_HOST;
+        const DEVICE: CUmemorytype = CUmemorytype::CU_MEMORYTYPE_DEVICE;
+        let (from, to, kind) = match (copy.srcMemoryType, copy.dstMemoryType, copy.Depth) {
+            (DEVICE, HOST, 1) => (
+                pointer(copy.srcDevice).cast_const(),
+                copy.dstHost,
+                hip::hipMemcpyDeviceToHost,
+            ),
+            (HOST, DEVICE, 1) => (
+                copy.srcHost,
+                pointer(copy.dstDevice),
+                hip::hipMemcpyHostToDevice,
+            ),
+            _ => {
+                let reason = "on AMD's GPUs a box must be one plane, and go to or from the host";
+                return Err(invalid("copy", reason.into()));
+            }
+        };
         // SAFETY: the caller answers for both sides. Only an array's box has a corner.
         unsafe {
             call!(hipMemcpy2DAsync(
-                copy.dstHost,
+                to,
                 copy.dstPitch,
-                pointer(copy.srcDevice),
+                from,
                 copy.srcPitch,
                 copy.WidthInBytes,
                 copy.Height,
-                hip::hipMemcpyDeviceToHost,
+                kind,
                 stream.cast(),
             ))
         }

@@ -80,6 +80,7 @@ enumeration! { hipDeviceAttribute_t: c_uint;
 }
 
 pub const hipHostMallocCoherent: c_uint = 0x4000_0000;
+pub const hipMemcpyHostToDevice: c_uint = 1;
 pub const hipMemcpyDeviceToHost: c_uint = 2;
 
 type Handle = *mut c_void;
