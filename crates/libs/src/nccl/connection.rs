@@ -100,7 +100,11 @@ impl Connection {
     }
 
     /// Waits until it has settled and `is_done`. If NCCL fails or the time runs out, it aborts.
-    pub fn poll(&self, timeout: Duration, is_done: impl Fn() -> Result<bool>) -> Result<()> {
+    pub fn poll<E: From<crate::Error>>(
+        &self,
+        timeout: Duration,
+        is_done: impl Fn() -> Result<bool, E>,
+    ) -> Result<(), E> {
         let start = Instant::now();
         loop {
             // In this order, work that ended because of a failure is not taken to be done.
@@ -115,9 +119,10 @@ impl Connection {
             }
         }
         self.abort();
-        Err(incomplete(format!(
+        let reason = format!(
             "the other ranks did not answer in {timeout:?}, so the communicator was aborted"
-        )))
+        );
+        Err(incomplete(reason).into())
     }
 
     pub fn abort(&self) {

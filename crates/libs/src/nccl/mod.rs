@@ -186,7 +186,7 @@ impl Communicator {
         let split =
             |raw| unsafe { ncclCommSplit(raw, group, key, child.as_ptr(), ptr::null_mut()) };
         parent.with(|raw| started("ncclCommSplit", split(raw)))?;
-        parent.poll(parent.timeout, || {
+        parent.poll::<crate::Error>(parent.timeout, || {
             Ok(color.is_none() || !child.load(Ordering::Acquire).is_null())
         })?;
         let raw = mem::ManuallyDrop::into_inner(child).into_inner();
@@ -203,7 +203,19 @@ impl Communicator {
     /// Waits for the stream. If NCCL fails, or the time runs out, it [aborts](Self::abort), and
     /// says why.
     pub fn wait(&self, stream: &Stream, timeout: Duration) -> Result<()> {
-        self.connection.poll(timeout, || Ok(stream.is_done()?))
+        self.wait_until(timeout, || Ok(stream.is_done()?))
+    }
+
+    /// The same for any condition: that an event is done, say, while later work goes on.
+    pub fn wait_until<E>(
+        &self,
+        timeout: Duration,
+        is_done: impl Fn() -> Result<bool, E>,
+    ) -> Result<(), E>
+    where
+        E: From<crate::Error>,
+    {
+        self.connection.poll(timeout, is_done)
     }
 
     /// Ends its work on the GPU, whose results are then meaningless, and makes every later call an

@@ -26,6 +26,7 @@ pub use parallel::Ranks;
 use parallel::Share;
 pub use presets::Preset;
 pub use rope::{Rope, Scaling};
+use warploom::Event;
 use warploom::ops::elementwise::Gather;
 use warploom::ops::norm::{self, Extras, Norm};
 use warploom::ops::{self, InPlace};
@@ -120,8 +121,15 @@ impl Llama {
         &self.device
     }
 
-    pub(crate) fn ranks(&self) -> Option<&dyn Ranks> {
-        self.ranks.as_deref()
+    /// Marks the work so far, if it depends on other ranks.
+    pub(crate) fn mark(&self, stream: &Stream) -> Result<Option<Event>> {
+        Ok(self.ranks.as_ref().map_or(Ok(None), |_| stream.record())?)
+    }
+
+    /// Waits for such a mark. Any other wait would last for ever if a rank had died.
+    pub(crate) fn wait_for_ranks(&self, mark: Option<&Event>) -> Result<()> {
+        let both = self.ranks.as_ref().zip(mark);
+        both.map_or(Ok(()), |(ranks, mark)| ranks.wait(mark))
     }
 
     /// Refuses a text that would grow to more than `most` tokens, or that has none or an unknown one.
@@ -165,7 +173,7 @@ impl Llama {
         let workspace_len = ops::workspace_len(stream, || forward(&mut memory))?;
         memory.workspace = stream.alloc([workspace_len])?;
         forward(&mut memory)?;
-        self.ranks().map_or(Ok(()), |ranks| ranks.wait(stream))?;
+        self.wait_for_ranks(self.mark(stream)?.as_ref())?;
         Ok(logits)
     }
 
@@ -211,7 +219,7 @@ impl Llama {
         weight: &Tensor<bf16>,
         memory: &mut Activations,
     ) -> warploom::Result<()> {
-        if let Some(ranks) = self.ranks().filter(|_| !stream.is_dry_run()) {
+        if let Some(ranks) = self.ranks.as_ref().filter(|_| !stream.is_dry_run()) {
             let sum = ranks.sum(stream, &mut memory.update, tokens);
             sum.map_err(|error| Error::invalid("all-reduce", format!("{error:#}")))?;
         }

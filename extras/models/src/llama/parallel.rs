@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use warploom::Event;
 use warploom::libs::nccl::{Communicator, Operation, Reduction};
 use warploom::prelude::*;
 
@@ -27,8 +28,8 @@ pub trait Ranks: Send + Sync {
     /// Replaces so many first rows by their sum over the ranks, which has the same bits for each.
     fn sum(&self, stream: &Stream, tensor: &mut Tensor<bf16, 2>, rows: usize) -> Result<()>;
 
-    /// Waits for a stream, but fails if another rank has.
-    fn wait(&self, stream: &Stream) -> Result<()>;
+    /// Waits for an event, but fails if another rank has.
+    fn wait(&self, event: &Event) -> Result<()>;
 }
 
 impl Ranks for Communicator {
@@ -47,8 +48,8 @@ impl Ranks for Communicator {
         Ok(self.run(stream.cuda().context(NEEDS_GPU)?, sum)?)
     }
 
-    fn wait(&self, stream: &Stream) -> Result<()> {
-        Ok(self.wait(stream.cuda().context(NEEDS_GPU)?, TIMEOUT)?)
+    fn wait(&self, event: &Event) -> Result<()> {
+        self.wait_until(TIMEOUT, || Ok(event.is_done()?))
     }
 }
 

@@ -95,7 +95,8 @@ impl<'a> Engine<'a> {
         self.texts() == 0 && self.in_flight.is_none()
     }
 
-    /// Queues a step, waits for the one before it, and gives that one's tokens.
+    /// Queues a step, waits for the one before it, and gives that one's tokens. After an error, make
+    /// another engine.
     pub fn step(&mut self) -> Result<Vec<Token>> {
         let (rows, draws) = self.scheduler.next_step();
         let queued = match rows[..] {
@@ -105,11 +106,10 @@ impl<'a> Engine<'a> {
         let Some((ticket, draws)) = std::mem::replace(&mut self.in_flight, queued) else {
             return Ok(Vec::new());
         };
-        // Only a wait for the whole stream reports a fault, or that another rank has died.
-        if self.in_flight.is_none() || self.model.ranks().is_some() {
+        let drawn = std::iter::zip(draws, self.runner.drawn(ticket)?);
+        if self.in_flight.is_none() {
             self.runner.synchronize()?;
         }
-        let drawn = std::iter::zip(draws, self.runner.drawn(ticket)?);
         let tokens = drawn.filter_map(|(text, token)| self.scheduler.deliver(text?, token));
         Ok(tokens.collect())
     }

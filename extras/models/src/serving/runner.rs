@@ -6,7 +6,7 @@ use anyhow::Result;
 use warploom::ops::elementwise::Gather;
 use warploom::ops::sample::Sample;
 use warploom::prelude::*;
-use warploom::{Graph, Staging, ops};
+use warploom::{Event, Graph, Staging, ops};
 
 use super::Limits;
 use super::scheduler::Row;
@@ -73,8 +73,10 @@ struct Copies {
 }
 
 /// Names a step in flight.
-#[derive(Clone, Copy)]
-pub struct Ticket(usize);
+pub struct Ticket {
+    turn: usize,
+    mark: Option<Event>,
+}
 
 pub struct Runner<'a> {
     stream: Stream,
@@ -140,7 +142,8 @@ impl<'a> Runner<'a> {
         // A driver gives a graph its memory at the first replay. On the simulator that gains nothing.
         if self.step.model.device().is_gpu() {
             for shape in Shape::all(self.step.limits) {
-                self.replay(shape, &[])?;
+                let ticket = self.replay(shape, &[])?;
+                self.drawn(ticket)?;
             }
         }
         self.synchronize()
@@ -167,19 +170,20 @@ impl<'a> Runner<'a> {
         stream.replay(&self.graphs[&shape])?;
         let drawn = drawn.view().cast()?.slice(0, ..rows.len())?;
         stream.download_async(drawn, &mut copies.drawn)?;
-        Ok(Ticket(self.turn))
+        Ok(Ticket {
+            turn: self.turn,
+            mark: step.model.mark(stream)?,
+        })
     }
 
     /// Waits for one of the last two steps, and gives the token that each of its rows drew.
     pub fn drawn(&self, ticket: Ticket) -> Result<Vec<u32>> {
-        Ok(self.copies[ticket.0].drawn.wait()?)
+        self.step.model.wait_for_ranks(ticket.mark.as_ref())?;
+        Ok(self.copies[ticket.turn].drawn.wait()?)
     }
 
-    /// Waits for all the steps, and reports any fault of their kernels.
+    /// Reports any fault of the kernels so far. It waits for them all.
     pub fn synchronize(&self) -> Result<()> {
-        if let Some(ranks) = self.step.model.ranks() {
-            ranks.wait(&self.stream)?;
-        }
         Ok(self.stream.synchronize()?)
     }
 }

@@ -38,7 +38,7 @@ impl Ranks for OneOfTwo {
         Ok(stream.copy_from_host(&sums, rows)?)
     }
 
-    fn wait(&self, _: &Stream) -> Result<()> {
+    fn wait(&self, _: &warploom::Event) -> Result<()> {
         Ok(())
     }
 }
