@@ -42,9 +42,12 @@ enum Projection {
 impl Plans {
     pub fn new(loader: &Loader, share: &Share) -> Result<Self> {
         let Loader { device, config, .. } = *loader;
-        let attention = attention::Attention::new(share.heads.len(), config.head_size)
+        let mut attention = attention::Attention::new(share.heads.len(), config.head_size)
             .kv_heads(share.kv_heads.len())
             .mask(Mask::causal(Align::BottomRight));
+        if loader.batch_invariant {
+            attention = attention.batch_invariant();
+        }
         Ok(Self {
             heads: share.heads.len(),
             kv_heads: share.kv_heads.len(),
