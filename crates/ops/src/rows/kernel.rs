@@ -1,12 +1,13 @@
 //! The row kernel's outer part: its arguments, its grid, and which row and part each thread has.
 
 use warploom_runtime::lang::{
-    self, DeviceIterator, MAX_EXTENT, Parameter, Target, Val, await_cluster_start, block_index, ir,
-    overlap_launch, range, set_block, set_blocks_per_sm, set_cluster, set_grid, thread_index, when,
+    self, DeviceIterator, Feature, In, Layout, MAX_EXTENT, Parameter, Target, Val,
+    await_cluster_start, block_index, ir, overlap_launch, range, set_block, set_blocks_per_sm,
+    set_cluster, set_grid, thread_index, when,
 };
 use warploom_runtime::{Binder, Result};
 
-use super::geometry::{Geometry, OperandClass, Step};
+use super::geometry::{Geometry, LINE_BYTES, OperandClass, Step};
 use super::operator::Body;
 use super::staging::Tile;
 use super::sums::Sums;
@@ -48,6 +49,42 @@ pub(super) struct Context<'a> {
 impl Context<'_> {
     pub(super) fn slot(&self, slot: usize) -> Option<&Slot> {
         self.slots.get(slot)?.as_ref()
+    }
+
+    /// Inputs that are read late, as a norm's weights are, would cost a second wait for DRAM. So the
+    /// first block brings their first row into L2 while the kernel before this one ends.
+    fn prefetch_late_inputs(&self) {
+        let Geometry {
+            threads,
+            rows,
+            axes,
+            ..
+        } = *self.geometry;
+        let threads = threads * rows;
+        let reach = threads * LINE_BYTES;
+        let is_read_along_line = |Slot { class, tile, .. }: &&Slot| {
+            let is_read = class.has_memory && !class.is_written && !class.has_free_axis;
+            is_read && class.steps[1] == Step::One && axes[1] == 1 && tile.is_none()
+        };
+        for slot in self
+            .slots
+            .iter()
+            .skip(self.inputs)
+            .flatten()
+            .filter(is_read_along_line)
+        {
+            let size = slot.class.ty.bytes();
+            let shape = [
+                block_index().eq(0).cast(),
+                self.width.min(reach / size) * size,
+            ];
+            let layout = Layout::strided(shape, [0u64, 1].map(Val::from));
+            // SAFETY: these are bytes of the operand's first row.
+            let bytes = unsafe { In::<u8, 2>::from_raw_parts(slot.address, layout) };
+            bytes
+                .window([0, 0], [1, reach])
+                .prefetch(thread_index(), threads);
+        }
     }
 
     /// Each slot's address, moved to these coordinates of the line.
@@ -286,6 +323,9 @@ pub(super) fn trace(
         };
 
         if !geometry.is_chained() {
+            if target.has(Feature::DependentLaunch) {
+                context.prefetch_late_inputs();
+            }
             await_inputs();
         }
         let number = |block: Val<u32>, repeat: Val<u32>| {

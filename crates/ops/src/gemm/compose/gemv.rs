@@ -3,12 +3,17 @@
 //! registers, and the block reduces their sums at the end.
 
 use warploom_runtime::lang::{
-    Dim, Distribution, Element, Factor, Tile, TileVar, Val, WARP, device, overlap_launch,
-    set_block, set_blocks_per_sm, shared, sync_block, warp_index,
+    Dim, Distribution, Element, Factor, Feature, Tile, TileVar, Val, WARP, block_index, device,
+    overlap_launch, set_block, set_blocks_per_sm, shared, sync_block, target, thread_index, unroll,
+    warp_index,
 };
 
+use super::scheduler::Scheduler;
 use super::{Product, WorkTile, mul_add};
 use crate::gemm::Config;
+
+/// About what DRAM gives while a short kernel runs. More would only hold up that kernel's own loads.
+const PREFETCHED_BYTES: u32 = 6 << 20;
 
 #[device]
 pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config) {
@@ -21,6 +26,7 @@ pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config
     let scheduler = product.tiles.schedule(config, width);
     let warp_sums = shared::<A::Sum, 2>([rows * columns, warps]);
 
+    prefetch(product, scheduler, config);
     // SAFETY: no thread has touched global memory yet.
     unsafe { overlap_launch() };
     for tile in scheduler {
@@ -56,6 +62,31 @@ pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config
             };
             let totals = Vec::from_iter((0..product.destination.gates()).map(total));
             product.destination.fetch(tile, tile.origin, &piece)(&totals);
+        }
+    }
+}
+
+/// The first blocks bring their first K block of B into L2, while the kernel before this one ends. That
+/// is right even if it writes B, since L2 sees every write.
+#[device]
+fn prefetch<A: Factor, B: Element>(product: &Product<A, B>, scheduler: Scheduler, config: Config) {
+    let [_, columns, block_k] = config.tile;
+    let blocks = PREFETCHED_BYTES / (columns * block_k * B::TYPE.bytes());
+    if let Some(at_most_one) = scheduler.first_tile_only()
+        && target().has(Feature::DependentLaunch)
+    {
+        for tile in at_most_one {
+            if block_index() < blocks {
+                for gate in unroll(0..product.destination.gates()) {
+                    let window = product.loader.b(
+                        tile.batch,
+                        product.tiles.b_column(tile.origin[1], gate),
+                        product.k_range(tile, config).first,
+                        [block_k, product.tile_columns(config)],
+                    );
+                    window.t().prefetch(thread_index(), config.warps() * WARP);
+                }
+            }
         }
     }
 }
