@@ -13,7 +13,7 @@ use super::{Product, WorkTile, mul_add};
 use crate::gemm::Config;
 
 /// About what DRAM gives while a short kernel runs. More would only hold up that kernel's own loads.
-const PREFETCHED_BYTES: u32 = 6 << 20;
+const PREFETCHED_BYTES: u32 = 3 << 20;
 
 #[device]
 pub(super) fn run<A: Factor, B: Element>(product: &Product<A, B>, config: Config) {
