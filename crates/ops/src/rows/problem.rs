@@ -239,7 +239,8 @@ impl<'a> Problem<'a> {
     pub(crate) fn lies_across_rows(&self) -> bool {
         self.slots[self.lead].as_ref().is_some_and(|lead| {
             let [row, line] = self.steps(lead);
-            row != 0 && row < line
+            // Neighbouring rows of a lead that is gathered are not neighbours in memory.
+            row != 0 && row < line && lead.chooser.is_none()
         })
     }
 

@@ -193,7 +193,7 @@ impl Kernels {
         let in_runs = x.clone().split(axis, length);
         let rank = in_runs.shape.len();
         let run = Axes::from_fn(rank, |other| other == axis + 1);
-        let bests = Operand::in_workspace(launcher, x.ty, &run.without(&in_runs.shape))?;
+        let bests = runs::bests(launcher, &in_runs, axis)?;
         let operands = [in_runs.clone(), bests.clone()].map(Some);
         self.best_of_runs
             .launch_rows(launcher, &in_runs.shape, run, &operands)?;
