@@ -135,7 +135,7 @@ type Loaded<'a> = (&'a Pixel, Vec<AnyVal>);
 fn for_each_window_row(
     variant: Variant,
     (x, tile): (&Batch, &Tile),
-    visit: &dyn Fn(usize, &[Loaded], Val<bool>),
+    visit: impl Fn(usize, &[Loaded], Val<bool>),
 ) {
     let places = tile.pixels().len();
     // It takes as many pixels for each place.
@@ -166,7 +166,7 @@ fn accumulate<W: Float>(
     new: &dyn Fn() -> Accumulator<W>,
 ) -> Vec<Accumulator<W>> {
     let outputs = tile.each_element(new);
-    for_each_window_row(variant, (x, tile), &|place, row, is_in_window| {
+    for_each_window_row(variant, (x, tile), |place, row, is_in_window| {
         for (channel, output) in outputs[place].iter().enumerate() {
             let taps = Vec::from_iter(row.iter().map(|(pixel, elements)| Tap {
                 value: widen(elements[channel]),
@@ -189,7 +189,7 @@ fn maxima_of_pairs<T: Half>(variant: Variant, (x, tile): (&Batch, &Tile)) -> Vec
     };
     let pairs = tile.channels().len() / 2;
     let maxima = Vec::from_iter((0..tile.pixels().len() * pairs).map(|_| Var::new(lowest)));
-    for_each_window_row(variant, (x, tile), &|place, row, is_in_window| {
+    for_each_window_row(variant, (x, tile), |place, row, is_in_window| {
         for (pair, max) in maxima[place * pairs..][..pairs].iter().enumerate() {
             let words = row.iter().map(|(pixel, elements)| {
                 let both = Vector([0, 1].map(|half| elements[2 * pair + half].typed::<T>()));

@@ -59,6 +59,8 @@ pub(super) struct RowClass {
     pub(super) most: usize,
     /// The fewest threads for a line, and the most by default.
     pub(super) threads: [usize; 2],
+    /// Whether the closure asks for several threads, which then meet at barriers of its own.
+    is_cooperative: bool,
     pub(super) max_cluster: usize,
 }
 
@@ -99,6 +101,7 @@ impl RowClass {
             usual: 1,
             most: 1,
             threads: [1; 2],
+            is_cooperative: limits.min_threads > 1,
             max_cluster: if suits_clusters {
                 limits.max_cluster
             } else {
@@ -287,7 +290,7 @@ impl RowClass {
         let is_pointwise = self.mode == Mode::Pointwise;
         // Short lines come several at a time, unless their threads meet at barriers.
         let wanted = match self.geometry.across_rows {
-            _ if self.rows * (threads as usize) < FEW_THREADS => 1,
+            _ if self.is_cooperative || self.rows * (threads as usize) < FEW_THREADS => 1,
             false if threads <= WARP => self.usual as u32,
             true if threads == 1 => self.usual as u32 / 2,
             _ => 1,
