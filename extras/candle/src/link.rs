@@ -11,6 +11,7 @@ use candle_core::{
     CpuStorage, CudaDevice, CudaStorage, DType, InplaceOp1, Layout, Result, Shape, Storage, Tensor,
     bail,
 };
+use warploom::cuda::GraphNeeds;
 use warploom::ops::{self, WorkspaceRef};
 use warploom::{Device, Stream, TensorViewMut};
 use warploom_cudarc::Loan;
@@ -21,7 +22,8 @@ use crate::wrap;
 static LINKS: Mutex<Vec<Weak<Link>>> = Mutex::new(Vec::new());
 
 /// One of candle's devices, with the kernels and the plans that all operators on it share. What is
-/// made from its [device](Self::device) must be dropped before it is.
+/// made from its [device](Self::device) must be dropped before it is, and so must a graph that has
+/// captured one of its runs.
 ///
 /// ```no_run
 /// # use candle_core::{DType, Device, Tensor};
@@ -40,7 +42,7 @@ pub struct Link {
     device: Device,
     /// Borrows the stream a second time, since with candle's default one, other threads go on
     /// running while one captures.
-    capturing: Mutex<Borrowed>,
+    capturing: Mutex<(GraphNeeds, Borrowed)>,
     running: Borrowed,
     theirs: CudaDevice,
 }
@@ -90,7 +92,7 @@ impl Link {
         let link = Arc::new(Self {
             plans: Mutex::default(),
             device: Device::from_context(running.loan.stream().context().clone()).map_err(wrap)?,
-            capturing: Borrowed::new(theirs)?.into(),
+            capturing: (GraphNeeds::default(), Borrowed::new(theirs)?).into(),
             running,
             theirs: theirs.clone(),
         });
@@ -132,7 +134,7 @@ impl Link {
         if self.is_capturing()? {
             bail!("a stream cannot be waited for while it is captured")
         }
-        let of_graphs = lock(&self.capturing).stream.synchronize();
+        let of_graphs = lock(&self.capturing).1.stream.synchronize();
         (self.running.stream.synchronize().and(of_graphs)).map_err(wrap)
     }
 
@@ -166,11 +168,12 @@ impl Link {
             if !self.is_capturing()? {
                 return queue(&self.running, false);
             }
-            let capturing = lock(&self.capturing);
-            let joined = || Ok::<_, warploom::Error>(queue(&capturing, true));
-            // SAFETY: candle is capturing, and this thread is here. Operators must outlive their
-            // graphs, as all that candle captures must, and one stream orders all the work.
-            unsafe { capturing.loan.stream().join_capture(joined) }.map_err(wrap)?
+            let (needs, capturing) = &mut *lock(&self.capturing);
+            let capturing = &*capturing;
+            let joined = || Ok::<_, warploom::Error>(queue(capturing, true));
+            // SAFETY: candle is capturing, and this thread is here. The link must outlive its graphs, as
+            // all that candle captures must, and one stream orders all the work.
+            unsafe { capturing.loan.stream().join_capture(needs, joined) }.map_err(wrap)?
         })
     }
 

@@ -70,6 +70,11 @@ impl Context {
         self.release_retired(&mut captures);
     }
 
+    /// The same for a part in another library's capture. That goes on, so nothing is released yet.
+    pub(crate) fn capture_left(&self) {
+        lock(&self.0.captures).active -= 1;
+    }
+
     fn release_retired(&self, captures: &mut Captures) {
         if captures.active > 0 || captures.deferred.is_empty() {
             return;

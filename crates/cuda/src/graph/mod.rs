@@ -142,18 +142,19 @@ impl Stream {
     }
 
     /// Adds what `work` queues on a [borrowed](Self::borrow_raw) stream to the capture that the
-    /// stream's owner has begun. As in a [capture](Self::capture), what would wait is refused.
+    /// stream's owner has begun. As in a [capture](Self::capture), what would wait is refused. `needs`
+    /// then holds the buffers and kernels that it uses.
     ///
     /// # Safety
     ///
-    /// The owner must be capturing the stream until this returns. Its graph holds nothing of this
-    /// crate's: the buffers and kernels that `work` uses must outlive the replays, and the caller must
-    /// order those with all other uses of the buffers.
+    /// The owner must be capturing the stream until this returns. `needs` and any borrowed memory must
+    /// outlive the replays, and the caller must order those with all other uses of the buffers.
     pub unsafe fn join_capture<T, E: From<Error>>(
         &self,
+        needs: &mut GraphNeeds,
         work: impl FnOnce() -> Result<T, E>,
     ) -> Result<T, E> {
-        let _joined = Joined::begin(self)?;
+        let _joined = Joined::begin(self, needs)?;
         work()
     }
 
@@ -340,11 +341,21 @@ impl Drop for Capturing<'_> {
     }
 }
 
+/// Keeps alive what another library's graphs use. See [`Stream::join_capture`].
+#[derive(Default)]
+pub struct GraphNeeds(Capture);
+
+impl fmt::Debug for GraphNeeds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GraphNeeds").finish_non_exhaustive()
+    }
+}
+
 /// A part in another library's capture, which ends when this is dropped.
-struct Joined<'a>(&'a Stream);
+struct Joined<'a>(&'a Stream, &'a mut GraphNeeds);
 
 impl<'a> Joined<'a> {
-    fn begin(stream: &'a Stream) -> Result<Self> {
+    fn begin(stream: &'a Stream, needs: &'a mut GraphNeeds) -> Result<Self> {
         require!(
             stream.is_borrowed(),
             "join_capture",
@@ -357,17 +368,18 @@ impl<'a> Joined<'a> {
         stream.context().capture_began();
         *capture = Some(Capture::default());
         stream.0.capturing.store(true, Ordering::Release);
-        Ok(Self(stream))
+        Ok(Self(stream, needs))
     }
 }
 
 impl Drop for Joined<'_> {
     fn drop(&mut self) {
-        let Self(stream) = self;
-        let needs = lock(&stream.0.capture).take();
+        let Self(stream, GraphNeeds(needs)) = self;
+        let mut used = lock(&stream.0.capture).take().unwrap_or_default();
         stream.0.capturing.store(false, Ordering::Release);
-        drop(needs);
-        stream.context().capture_ended();
+        used.accesses.retain(|_, (memory, _)| memory.has_owner());
+        needs.include(&used);
+        stream.context().capture_left();
     }
 }
 

@@ -86,6 +86,11 @@ pub(crate) enum Owned {
 }
 
 impl Memory {
+    /// Whether holding it keeps anything alive.
+    pub fn has_owner(&self) -> bool {
+        self.owned.get().is_some() || self._whole.is_some()
+    }
+
     pub fn new(context: &Context) -> Arc<Self> {
         Arc::new(Self {
             context: context.clone(),

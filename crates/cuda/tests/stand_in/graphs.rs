@@ -4,7 +4,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 use std::sync::Arc;
 
-use warploom_cuda::{Arguments, Buffer, Error, LaunchConfig, Result, Stream, Update};
+use warploom_cuda::{Arguments, Buffer, Error, GraphNeeds, LaunchConfig, Result, Stream, Update};
 
 use crate::{Kernel, assert_refused, setup, words};
 
@@ -221,15 +221,19 @@ fn work_on_a_borrowed_stream_can_join_its_owners_capture() -> Result<()> {
         assert_refused(borrowed.synchronize(), "captur");
         // SAFETY: the buffer outlives the graph, and one stream has all the work.
         let mut lent = unsafe { Buffer::borrow_raw(&borrowed, theirs.address(), theirs.len()) }?;
-        borrowed.copy(&input, &mut lent)
+        let mut temporary = borrowed.alloc(input.len())?;
+        borrowed.copy(&input, &mut temporary)?;
+        borrowed.copy(&temporary, &mut lent)
     };
+    let needs = &mut GraphNeeds::default();
     // SAFETY: likewise, and the owner is capturing.
-    let graph = owner.capture(|| unsafe { borrowed.join_capture(work) })?;
+    let graph = owner.capture(|| unsafe { borrowed.join_capture(needs, work) })?;
+    assert!(borrowed.shares(input.allocation()));
     assert_eq!(owner.download(&theirs)?, [0; 4]);
     owner.replay(&graph)?;
     assert_eq!(owner.download(&theirs)?, [7; 4]);
     assert_eq!(borrowed.download(&input)?, [7; 4]);
     // SAFETY: it is refused.
-    assert_refused(unsafe { owner.join_capture(work) }, "not borrowed");
+    assert_refused(unsafe { owner.join_capture(needs, work) }, "not borrowed");
     Ok(())
 }

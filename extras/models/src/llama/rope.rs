@@ -56,6 +56,17 @@ impl Rope {
                 head_size / 2
             );
         }
+        let factors = match self.scaling {
+            Scaling::None => Vec::new(),
+            Scaling::Linear { factor }
+            | Scaling::Llama3 { factor, .. }
+            | Scaling::Yarn { factor, .. } => vec![factor],
+            Scaling::Divisors(ref divisors) => divisors.iter().copied().map(f64::from).collect(),
+        };
+        ensure!(
+            (factors.iter().chain([&self.base])).all(|&it| it.is_finite() && it > 0.0),
+            "RoPE's base and factors must be finite and above 0"
+        );
         Ok(())
     }
 

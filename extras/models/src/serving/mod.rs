@@ -42,6 +42,9 @@ use scheduler::{Draws, Scheduler};
 
 use crate::llama::Llama;
 
+/// A kernel's fault is reported within so many steps. The GPU waits for the host after the last.
+const STEPS_BETWEEN_CHECKS: u64 = 256;
+
 /// Writes many texts at once with one model. With several ranks, each has an engine, and makes the
 /// same calls.
 pub struct Engine<'a> {
@@ -50,6 +53,7 @@ pub struct Engine<'a> {
     scheduler: Scheduler,
     runner: Runner<'a>,
     in_flight: Option<(Ticket, Draws)>,
+    steps: u64,
 }
 
 impl<'a> Engine<'a> {
@@ -62,6 +66,7 @@ impl<'a> Engine<'a> {
             runner: Runner::new(model, limits)?,
             scheduler: Scheduler::new(limits),
             in_flight: None,
+            steps: 0,
         })
     }
 
@@ -107,8 +112,10 @@ impl<'a> Engine<'a> {
             return Ok(Vec::new());
         };
         let drawn = std::iter::zip(draws, self.runner.drawn(ticket)?);
-        if self.in_flight.is_none() {
-            self.runner.synchronize()?;
+        self.steps += 1;
+        if self.in_flight.is_none() || self.steps.is_multiple_of(STEPS_BETWEEN_CHECKS) {
+            self.runner
+                .synchronize(self.in_flight.as_ref().map(|(ticket, _)| ticket))?;
         }
         let tokens = drawn.filter_map(|(text, token)| self.scheduler.deliver(text?, token));
         Ok(tokens.collect())

@@ -146,7 +146,7 @@ impl<'a> Runner<'a> {
                 self.drawn(ticket)?;
             }
         }
-        self.synchronize()
+        self.synchronize(None)
     }
 
     /// Queues a step, and does not wait for it.
@@ -182,8 +182,10 @@ impl<'a> Runner<'a> {
         Ok(self.copies[ticket.turn].drawn.wait()?)
     }
 
-    /// Reports any fault of the kernels so far. It waits for them all.
-    pub fn synchronize(&self) -> Result<()> {
+    /// Reports any fault of the kernels so far. It waits for them all, and so for a step that is `queued`.
+    pub fn synchronize(&self, queued: Option<&Ticket>) -> Result<()> {
+        let mark = queued.and_then(|ticket| ticket.mark.as_ref());
+        self.step.model.wait_for_ranks(mark)?;
         Ok(self.stream.synchronize()?)
     }
 }

@@ -40,6 +40,11 @@ impl Keys<'_> {
     fn real(&self, key: &str) -> Result<f64> {
         self.get(key, MetadataValue::as_f64)
     }
+
+    /// What `read` makes of a key, if it is there.
+    fn optional<T>(&self, key: &str, read: fn(&Self, &str) -> Result<T>) -> Result<Option<T>> {
+        self.find(key).map(|_| read(self, key)).transpose()
+    }
 }
 
 pub fn read(metadata: &Metadata, tensors: &Directory) -> Result<Config> {
@@ -60,8 +65,20 @@ pub fn read(metadata: &Metadata, tensors: &Directory) -> Result<Config> {
     };
     let width = keys.count("embedding_length")?;
     let heads = keys.count("attention.head_count")?;
-    let head_size = (keys.count("attention.key_length")).unwrap_or(width / heads.max(1));
-    let turned = keys.count("rope.dimension_count").unwrap_or(head_size);
+    let count_or = |key, default| anyhow::Ok(keys.optional(key, Keys::count)?.unwrap_or(default));
+    let head_size = count_or("attention.key_length", width / heads.max(1))?;
+    let positions = keys.count("context_length")?;
+    let window = count_or("attention.sliding_window", 0)?;
+    ensure!(
+        window == 0 || window >= positions,
+        "`attention.sliding_window` is not supported"
+    );
+    let growth = keys.optional("rope.scaling.attn_factor", Keys::real)?;
+    ensure!(
+        growth.is_none_or(|growth| growth == 1.0),
+        "`rope.scaling.attn_factor` is not supported"
+    );
+    let turned = count_or("rope.dimension_count", head_size)?;
     ensure!(
         turned == head_size,
         "RoPE turns {turned} of a head's {head_size} values, and must turn all"
@@ -73,9 +90,9 @@ pub fn read(metadata: &Metadata, tensors: &Directory) -> Result<Config> {
         hidden: keys.count("feed_forward_length")?,
         layers: keys.count("block_count")?,
         heads,
-        kv_heads: keys.count("attention.head_count_kv").unwrap_or(heads),
+        kv_heads: count_or("attention.head_count_kv", heads)?,
         head_size,
-        positions: keys.count("context_length")?,
+        positions,
         norm_eps: keys.real("attention.layer_norm_rms_epsilon")?,
         has_qkv_bias: architecture == "qwen2",
         has_qk_norm: architecture.starts_with("qwen3"),
@@ -86,7 +103,7 @@ pub fn read(metadata: &Metadata, tensors: &Directory) -> Result<Config> {
                 "llama" => RopeStyle::Interleaved,
                 _ => RopeStyle::Halves,
             },
-            base: keys.real("rope.freq_base").unwrap_or(10_000.0),
+            base: (keys.optional("rope.freq_base", Keys::real)?).unwrap_or(10_000.0),
             scaling: scaling(&keys, tensors)?,
         },
         experts: experts(&keys, tensors)?,
@@ -101,15 +118,17 @@ fn scaling(keys: &Keys, tensors: &Directory) -> Result<Scaling> {
         return Ok(Scaling::Divisors(divisors));
     }
     let kind = keys.find("rope.scaling.type").and_then(|it| it.as_str());
-    let factor = keys.real("rope.scaling.factor");
+    let older = keys.optional("rope.scale_linear", Keys::real)?;
+    let factor = keys.optional("rope.scaling.factor", Keys::real)?.or(older);
     Ok(match kind {
         Some("none") => Scaling::None,
-        None | Some("linear") => match factor.or(keys.real("rope.scale_linear")) {
-            Ok(factor) => Scaling::Linear { factor },
-            Err(_) => Scaling::None,
+        // To llama.cpp, a factor of 0 is none.
+        None | Some("linear") => match factor.filter(|&factor| factor != 0.0) {
+            Some(factor) => Scaling::Linear { factor },
+            None => Scaling::None,
         },
         Some("yarn") => Scaling::Yarn {
-            factor: factor?,
+            factor: keys.real("rope.scaling.factor")?,
             original_positions: keys.count("rope.scaling.original_context_length")?,
         },
         Some(other) => bail!("its RoPE is scaled by `{other}`, which is not supported"),
@@ -117,7 +136,7 @@ fn scaling(keys: &Keys, tensors: &Directory) -> Result<Scaling> {
 }
 
 fn experts(keys: &Keys, tensors: &Directory) -> Result<Option<Experts>> {
-    let Ok(count @ 1..) = keys.count("expert_count") else {
+    let Some(count @ 1..) = keys.optional("expert_count", Keys::count)? else {
         return Ok(None);
     };
     let hidden = keys.count("expert_feed_forward_length");

@@ -25,6 +25,7 @@ struct File {
     tie_word_embeddings: bool,
     #[serde(default)]
     use_sliding_window: bool,
+    partial_rotary_factor: Option<f64>,
     rope_theta: Option<f64>,
     rope_scaling: Option<RopeFile>,
     /// Since Transformers 5, it takes the place of both.
@@ -71,6 +72,10 @@ pub fn read(json: &Value) -> Result<Config> {
     ensure!(
         !file.use_sliding_window,
         "`use_sliding_window` is not supported"
+    );
+    ensure!(
+        file.partial_rotary_factor.is_none_or(|share| share == 1.0),
+        "`partial_rotary_factor` is not supported"
     );
     let heads = file.num_attention_heads;
     let rope = (file.rope_parameters.or(file.rope_scaling)).unwrap_or_default();

@@ -74,6 +74,16 @@ fn a_configuration_that_we_lack_is_named() {
         ("use_sliding_window", json!(true), "`use_sliding_window`"),
         ("rope_scaling", json!({"type": "longrope"}), "`longrope`"),
         ("rope_scaling", json!({"mscale": 2}), "RoPE's `mscale`"),
+        (
+            "partial_rotary_factor",
+            json!(0.5),
+            "`partial_rotary_factor`",
+        ),
+        (
+            "rope_scaling",
+            json!({"type": "linear", "factor": 0}),
+            "above 0",
+        ),
         ("num_key_value_heads", json!(3), "cannot share 3 heads"),
         ("num_attention_heads", json!(0), "number of heads is 0"),
         (
@@ -91,11 +101,29 @@ fn a_configuration_that_we_lack_is_named() {
         folder.config[key] = value;
         assert_refused(load_folder(&folder), cause);
     }
-    let mut gguf = Gguf::new("llama");
-    let architecture = MetadataValue::String("phi3".into());
-    gguf.metadata
-        .insert("general.architecture".into(), architecture);
-    assert_refused(load_gguf(&gguf), "its architecture is `phi3`");
+    let text = |text: &str| MetadataValue::String(text.into());
+    for (key, value, cause) in [
+        (
+            "general.architecture",
+            text("phi3"),
+            "its architecture is `phi3`",
+        ),
+        (
+            "llama.rope.freq_base",
+            text("high"),
+            "`llama.rope.freq_base`",
+        ),
+        ("llama.rope.freq_base", MetadataValue::F32(0.0), "above 0"),
+        (
+            "llama.attention.sliding_window",
+            MetadataValue::U32(4),
+            "sliding_window",
+        ),
+    ] {
+        let mut gguf = Gguf::new("llama");
+        gguf.metadata.insert(key.into(), value);
+        assert_refused(load_gguf(&gguf), cause);
+    }
 }
 
 #[test]
