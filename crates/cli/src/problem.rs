@@ -12,6 +12,9 @@ use crate::array::{Array, Operands, Spec};
 use crate::bench::{Baseline, Samples, Values};
 use crate::plan::Plan;
 
+/// The usual [`Problem::max_error`].
+pub const MAX_ERROR: f64 = 1e-2;
+
 pub trait Problem: Send + Sync {
     /// The tensors of one run, or the rule that the sizes break.
     fn tensors(&self) -> Result<Tensors>;
@@ -30,6 +33,12 @@ pub trait Problem: Send + Sync {
     /// The arithmetic of a run, if that is what takes its time.
     fn operations(&self) -> Option<f64> {
         None
+    }
+
+    /// The greatest relative error of a right result. Each element has its own, tighter bound. That
+    /// grows with the length of a sum, and this one does not.
+    fn max_error(&self) -> f64 {
+        MAX_ERROR
     }
 
     /// Whether it could have a copy's rate. Arithmetic, many passes or scattered accesses forbid that.

@@ -2,11 +2,13 @@
 //! size.
 
 use warploom::ops::attention::{
-    Align, Attention, BackwardConfig, Batch, CacheMut, Gradients, Mask, Output, Rotary, Saved,
+    Align, Attention, BackwardConfig, Batch, CacheMut, Gradients, Mask, Output, Part, Rotary, Saved,
 };
 use warploom::ops::elementwise::RopeStyle;
 use warploom::ops::{DryRun, warm};
-use warploom::prelude::{Device, Target, Tensor, bf16, e4m3, f16};
+use warploom::prelude::{
+    Device, Factor, Feature, Float, In, Stream, Target, Tensor, bf16, e4m3, f16,
+};
 
 use warploom::{TensorView, TensorViewMut};
 
@@ -14,12 +16,136 @@ use super::Named;
 use crate::Result;
 
 pub(super) fn kernels(device: &Device) -> Result<Named> {
-    Ok([all_forms(device)?, f16_gradients(device)?, served(device)?].concat())
+    let mut kernels = [
+        all_forms(device)?,
+        f16_gradients(device)?,
+        served(device)?,
+        sparse(device)?,
+    ]
+    .concat();
+    for size in [64, 128, 256] {
+        if size < 256 || device.target().shared_bytes() > 64 << 10 {
+            kernels.extend(of_type::<f32>(device, size)?);
+        }
+        if device.target() == Target::SM_90A || size == 128 {
+            kernels.extend(of_type::<e4m3>(device, size)?);
+        }
+    }
+    Ok(kernels)
+}
+
+fn traced(
+    stream: &Stream,
+    name: &str,
+    run: impl FnOnce() -> warploom::Result<()>,
+) -> Result<Named> {
+    let kernels = DryRun::of(stream, run)?.kernels;
+    Ok(kernels
+        .into_iter()
+        .map(|kernel| (name.to_owned(), kernel))
+        .collect())
+}
+
+/// Prefill and decode in a type that has no backward pass.
+fn of_type<T: Float + Factor<Product: Float>>(device: &Device, size: usize) -> Result<Named> {
+    let stream = &device.stream()?;
+    let plan = Attention::<T>::new(8, size)
+        .mask(Mask::causal(Align::BottomRight))
+        .build(device)?;
+    traced(stream, &format!("{} heads of {size}", T::TYPE), || {
+        let kv = TensorView::<T, 4>::placeholder([1, 8192, 8, size])?;
+        let scales = TensorView::placeholder([8])?;
+        for queries in [8192, 1] {
+            let mut batch = Batch::new(kv.slice(1, ..queries)?, kv, kv);
+            if size_of::<T>() == 1 {
+                batch = batch.scales(scales, scales).query_scales(scales);
+            }
+            plan.run(
+                stream,
+                batch,
+                (),
+                TensorViewMut::placeholder([1, queries, 8, size])?,
+            )?;
+        }
+        Ok(())
+    })
+}
+
+/// Both passes under a mask of documents, with a bias, and of very short sequences.
+fn sparse(device: &Device) -> Result<Named> {
+    let stream = &device.stream()?;
+    // With heads of 128, the dQ kernel under such a mask spills on Turing and on RDNA.
+    let size = if device.target().has(Feature::AsyncCopy) {
+        128
+    } else {
+        64
+    };
+    let layer = Attention::<bf16>::new(8, size);
+    let documents = layer.clone().inputs::<In<u32>>();
+    let documents =
+        documents.visible(|at, document| document.load(at.query).eq(document.load(at.key)));
+    traced(stream, "other forms", || {
+        let tensors = |shape @ [batch, tokens, heads, _]: [usize; 4]| {
+            let x = TensorView::<bf16, 4>::placeholder(shape)?;
+            let lse = TensorView::placeholder([batch, heads, tokens])?;
+            let out = || TensorViewMut::placeholder(shape);
+            let gradients = Gradients::new(out()?, out()?, out()?);
+            Ok::<_, warploom::Error>((
+                Batch::new(x, x, x),
+                out()?,
+                Saved::new(x, lse, x),
+                gradients,
+                Part::new(x, lse),
+            ))
+        };
+        let (batch, out, saved, gradients, _) = tensors([1, 8192, 8, size])?;
+        let document = TensorView::placeholder([8192])?;
+        let states = [1, 1, 64, 64];
+        documents.mask_builder(device)?.run(
+            stream,
+            batch,
+            document,
+            TensorViewMut::placeholder(states)?,
+        )?;
+        let batch = batch.block_mask(TensorView::placeholder(states)?);
+        documents
+            .clone()
+            .build(device)?
+            .run(stream, batch, document, out)?;
+        documents
+            .backward(device)?
+            .run(stream, batch, document, saved, gradients)?;
+
+        let (batch, out, saved, gradients, part) = tensors([1, 512, 8, size])?;
+        let scores = [1, 8, 512, 512];
+        let gradients = gradients
+            .bias(TensorViewMut::<bf16, 4>::placeholder(scores)?)
+            .sinks(TensorViewMut::placeholder([8])?);
+        let biased = layer.clone().bias::<bf16>().backward(device)?;
+        let batch = batch.sinks(TensorView::placeholder([8])?);
+        biased.run(
+            stream,
+            batch,
+            TensorView::placeholder(scores)?,
+            saved,
+            gradients,
+        )?;
+        layer.merge(device)?.run(stream, &[part; 2], out)?;
+
+        for tokens in [2, 16] {
+            let (batch, out, saved, gradients, _) = tensors([4096, tokens, 8, size])?;
+            layer.clone().build(device)?.run(stream, batch, (), out)?;
+            layer
+                .clone()
+                .backward(device)?
+                .run(stream, batch, (), saved, gradients)?;
+        }
+        Ok(())
+    })
 }
 
 /// What a server runs: mixed batches and steps of decode, from pages.
 fn served(device: &Device) -> Result<Named> {
-    let stream = &device.stream()?;
     let layer = |heads, kv_heads, sizes: [usize; 2]| {
         let layer = Attention::<bf16>::new(heads, sizes[0]).kv_heads(kv_heads);
         (
@@ -41,28 +167,46 @@ fn served(device: &Device) -> Result<Named> {
         layers.push(("heads of 512", layer(8, 2, [512; 2])));
     }
     let mut kernels = Vec::new();
-    for (name, (layer, [heads, kv_heads], [size, value_size])) in layers {
-        let plan = layer.build(device)?;
-        let cache = TensorView::<bf16, 4>::placeholder([4096, 16, kv_heads, size])?;
-        for [batch, tokens] in [[1, 2080], [33, 1]] {
-            let q = TensorView::placeholder([batch, tokens, heads, size])?;
-            let out = TensorViewMut::placeholder([batch, tokens, heads, value_size])?;
-            let keys = if size == value_size {
+    for (name, layer) in &layers {
+        kernels.extend(from_pages::<bf16>(device, name, layer)?);
+        if device.target() == Target::SM_90A {
+            kernels.extend(from_pages::<e4m3>(
+                device,
+                &format!("{name} in fp8"),
+                layer,
+            )?);
+        }
+    }
+    Ok(kernels)
+}
+
+/// A layer with its heads and its K/V heads, and the sizes of its keys and values.
+type Served = (Attention<bf16>, [usize; 2], [usize; 2]);
+
+fn from_pages<C: Float>(device: &Device, name: &str, served: &Served) -> Result<Named> {
+    let (layer, [heads, kv_heads], [size, value_size]) = served.clone();
+    let stream = &device.stream()?;
+    let plan = layer.build(device)?;
+    let cache = TensorView::<C, 4>::placeholder([4096, 16, kv_heads, size])?;
+    traced(stream, name, || {
+        for [rows, tokens] in [[1, 2080], [33, 1]] {
+            let q = TensorView::placeholder([rows, tokens, heads, size])?;
+            let out = TensorViewMut::placeholder([rows, tokens, heads, value_size])?;
+            let batch = if size == value_size {
                 Batch::new(q, cache, cache)
             } else {
                 Batch::latent(q, cache)
             };
-            let mut keys = keys
+            let mut batch = batch
                 .pages(TensorView::placeholder([33, 512])?)
                 .key_lengths(TensorView::placeholder([33])?);
-            if batch == 1 {
-                keys = keys.query_offsets(TensorView::placeholder([34])?);
+            if rows == 1 {
+                batch = batch.query_offsets(TensorView::placeholder([34])?);
             }
-            let traced = DryRun::of(stream, || plan.run(stream, keys, (), out))?.kernels;
-            kernels.extend(traced.into_iter().map(|kernel| (name.to_owned(), kernel)));
+            plan.run(stream, batch, (), out)?;
         }
-    }
-    Ok(kernels)
+        Ok(())
+    })
 }
 
 /// The backward pass in `f16`, which scales dS.
@@ -78,8 +222,7 @@ fn f16_gradients(device: &Device) -> Result<Named> {
         let gradients = Gradients::new(&mut dq, &mut dk, &mut dv);
         let saved = Saved::new(&x, &logarithms, &x);
         let run = || plan.run(stream, Batch::new(&x, &x, &x), (), saved, gradients);
-        let name = |kernel| (format!("f16 heads of {size}"), kernel);
-        kernels.extend(DryRun::of(stream, run)?.kernels.into_iter().map(name));
+        kernels.extend(traced(stream, &format!("f16 heads of {size}"), run)?);
     }
     Ok(kernels)
 }
@@ -138,7 +281,7 @@ fn all_forms(device: &Device) -> Result<Named> {
                 Gradients::new(&mut dq, &mut dk, &mut dv),
             )
         };
-        warm(stream, || {
+        stream.dry_run(|| -> warploom::Result<()> {
             let batch = Batch::new(&x, &x, &x);
             train(causal.clone(), batch, false)?;
             train(causal.clone(), batch, true)?;

@@ -10,9 +10,6 @@ use super::{Samples, Timer};
 use crate::array::Array;
 use crate::dtype::{nearest, widen};
 
-/// Each element has its own, tighter bound. That grows with the length of a sum, and this one does
-/// not.
-const MAX_ERROR: f64 = 1e-2;
 /// A reference this much smaller than its slack is zero, but for the roundings of `f64`.
 const ZERO: f64 = 1e-8;
 
@@ -121,6 +118,7 @@ pub fn error(
     Timer { device, stream, .. }: &Timer,
     out: &mut Array,
     samples: &Samples,
+    max_error: f64,
 ) -> Result<f64> {
     let ty = out.spec.ty;
     let mut compared = Vec::new();
@@ -142,10 +140,10 @@ pub fn error(
             picked.map(|(&(index, expected), bits)| (index, Constant::new(ty, bits), expected)),
         );
     }
-    judge(ty, &compared)
+    judge(ty, &compared, max_error)
 }
 
-fn judge(ty: Type, elements: &[(usize, Constant, Expected)]) -> Result<f64> {
+fn judge(ty: Type, elements: &[(usize, Constant, Expected)], max_error: f64) -> Result<f64> {
     ensure!(!elements.is_empty(), "no element was compared");
     if ty.is_float() {
         with_type!(ty, T in [e4m3, e5m2, bf16, f16, f32, f64] => {
@@ -181,7 +179,7 @@ fn judge(ty: Type, elements: &[(usize, Constant, Expected)]) -> Result<f64> {
     // Eight bits, or subnormal numbers, are further off than the bound even when each is rounded right.
     let rounding = 2.0 * norm(&|_, it| widen(nearest(ty, it.value)) - it.value);
     ensure!(
-        error <= rounding.max(MAX_ERROR * size),
+        error <= rounding.max(max_error * size),
         "the relative error is {:.1e}",
         error / size
     );
@@ -193,7 +191,11 @@ mod tests {
     use super::*;
 
     fn verdict(ty: Type, got: f64, value: f64, slack: f64) -> Result<f64> {
-        judge(ty, &[(0, nearest(ty, got), Expected { value, slack })])
+        judge(
+            ty,
+            &[(0, nearest(ty, got), Expected { value, slack })],
+            crate::problem::MAX_ERROR,
+        )
     }
 
     #[test]

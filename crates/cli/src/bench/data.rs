@@ -20,6 +20,7 @@ pub struct Data {
     pub sets: Vec<Vec<Array>>,
     samples: Vec<Samples>,
     is_partly_written: bool,
+    max_error: f64,
 }
 
 /// The ranges in which a tensor is launched over.
@@ -123,7 +124,7 @@ impl Data {
             .zip(&sets[0])
             .map(known)
             .collect::<Result<Vec<_>>>()?;
-        Self::from_parts(&tensors, sets, problem.expected(&values)?, timer)
+        Self::from_parts(problem, &tensors, sets, problem.expected(&values)?, timer)
     }
 
     /// The same, from what the host has prepared.
@@ -136,10 +137,11 @@ impl Data {
         for (input, values) in values.iter().enumerate() {
             fill(timer, &mut sets, input, values)?;
         }
-        Self::from_parts(&tensors, sets, samples, timer)
+        Self::from_parts(problem, &tensors, sets, samples, timer)
     }
 
     fn from_parts(
+        problem: &dyn Problem,
         tensors: &Tensors,
         mut sets: Sets,
         samples: Vec<Samples>,
@@ -157,6 +159,7 @@ impl Data {
             sets,
             samples,
             is_partly_written: tensors.is_partly_written,
+            max_error: problem.max_error(),
         })
     }
 
@@ -186,7 +189,7 @@ impl Data {
             if !self.is_partly_written {
                 check::all_written(timer, output)?;
             }
-            worst = worst.max(check::error(timer, output, samples)?);
+            worst = worst.max(check::error(timer, output, samples, self.max_error)?);
         }
         Ok(worst)
     }

@@ -44,6 +44,7 @@ fn attention_is_checked_and_timed() {
         ),
         ("--value-dim 32 --latent --batch-invariant", 1),
         ("--direction backward", 2),
+        ("--direction backward --sparsity 2", 2),
     ] {
         let report = folder.json(&format!("bench {sizes} {flags}"));
         let errors = report["rows"]
@@ -54,6 +55,13 @@ fn attention_is_checked_and_timed() {
         assert_eq!(
             errors.filter(|error| (1e-4..4e-3).contains(error)).count(),
             rows,
+            "{report}"
+        );
+    }
+    for (dtype, most) in [("f32", 1e-6), ("e4m3", 0.04)] {
+        let report = folder.json(&format!("bench {sizes} --dtype {dtype}"));
+        assert!(
+            report["rows"][0]["error"].as_f64().unwrap() < most,
             "{report}"
         );
     }

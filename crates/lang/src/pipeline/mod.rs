@@ -68,6 +68,8 @@ struct Specialized {
     consumers: Consumers,
     producer_registers: Cell<u32>,
     producers: Cell<u32>,
+    /// Whether each of them is a warp.
+    has_whole_warps: Cell<bool>,
     /// Each ring's mbarriers, its producer's place, and its length.
     rings: RefCell<Vec<(Barriers, Cursor, Length)>>,
     /// The shared offset of the ping-pong consumers' order barriers: one mbarrier for each team.
@@ -215,6 +217,7 @@ impl Pipeline {
             consumers,
             producer_registers: Cell::new(if warpgroups == 2 { 40 } else { 32 }),
             producers: Cell::new(1),
+            has_whole_warps: Cell::new(false),
             rings: RefCell::default(),
             order_barriers: reserve_mbarriers(consumers.teams),
             turns: Var::new(0),
@@ -268,6 +271,16 @@ impl Pipeline {
         }) && let Some((specialized, _)) = &self.specialized
         {
             specialized.producers.set(count);
+        }
+    }
+
+    /// Like [`Self::set_producers`], with all the lanes of those warps. They may then also
+    /// [store](Filling::store) tiles that they have loaded and converted themselves.
+    #[track_caller]
+    pub fn set_producer_warps(&self, count: u32) {
+        self.set_producers(count);
+        if let Some((specialized, _)) = &self.specialized {
+            specialized.has_whole_warps.set(true);
         }
     }
 
@@ -369,7 +382,10 @@ impl Pipeline {
                     1 => warp_index().eq(first),
                     count => warp_index().lt(first + count),
                 };
-                when(is_producer, || when(elect_one(), produce_all));
+                when(is_producer, || match specialized.has_whole_warps.get() {
+                    true => produce_all(),
+                    false => when(elect_one(), produce_all),
+                });
             }
         });
         role.set(None);
@@ -624,6 +640,8 @@ impl Ring {
         Filling {
             stage: self.stages.at(index),
             full: barriers.map(|barriers| barriers.full(index)),
+            is_by_warps: (self.specialized.as_ref())
+                .is_some_and(|(specialized, _)| specialized.has_whole_warps.get()),
             scope: scope(),
             bytes: Rc::default(),
             eviction: Eviction::Normal,

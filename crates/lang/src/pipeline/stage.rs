@@ -10,8 +10,8 @@ use super::scope;
 use crate::tile::{AnySharedTile, TmaBoxes, copy_async};
 use crate::view::AnyWindow;
 use crate::{
-    Access, Coordinates, DeviceIterator, Element, Peers, SharedTile, Val, Window, range, report,
-    trace,
+    Access, Coordinates, DeviceIterator, Element, Peers, SharedTile, Tile, Val, Window, elect_one,
+    fence_async_proxy, range, report, sync_warp, trace, when,
 };
 
 /// A shared tile in each stage of a pipeline.
@@ -48,6 +48,8 @@ pub struct Filling {
     pub(super) stage: Stage,
     /// Its mbarrier, in a specialised pipeline.
     pub(super) full: Option<Val<u32>>,
+    /// Whether its producers are whole warps, for each of which one lane must act.
+    pub(super) is_by_warps: bool,
     /// Bytes are counted while tracing, so each copy must be in this block, where it runs exactly
     /// once.
     pub(super) scope: Option<ScopeId>,
@@ -134,14 +136,37 @@ impl Filling {
     /// Lets the stage count as full once its copies have arrived.
     #[track_caller]
     pub(super) fn finish(self) {
-        trace::push(match self.full {
-            Some(full) => Op::MbarrierArrive {
-                barrier: full.ir(),
-                rank: None,
-                bytes: Some(self.bytes.get().ir()),
-            },
-            None => Op::CopyCommit,
+        let Some(full) = self.full else {
+            return trace::push(Op::CopyCommit);
+        };
+        if self.is_by_warps {
+            fence_async_proxy();
+            sync_warp();
+        }
+        self.push_once(Op::MbarrierArrive {
+            barrier: full.ir(),
+            rank: None,
+            bytes: Some(self.bytes.get().ir()),
         });
+    }
+
+    /// Has each producer do something once.
+    fn push_once(&self, op: Op) {
+        match self.is_by_warps {
+            true => when(elect_one(), || trace::push(op.clone())),
+            false => trace::push(op),
+        }
+    }
+
+    /// Writes a tile to this stage's. In a specialised pipeline the producers must be [whole
+    /// warps](super::Pipeline::set_producer_warps).
+    #[track_caller]
+    pub fn store<T: Element>(&self, tile: &Tile<T>, to: &Staged<T>) {
+        let _line = trace::line();
+        trace::check(self.full.is_none() || self.is_by_warps, || {
+            "a producer that is one thread cannot store a tile".into()
+        });
+        self.stage.tile(to).store(tile);
     }
 
     fn check_scope(&self) {
@@ -181,7 +206,7 @@ impl Filling {
         };
         let (multicast, eviction) = ((peers.count > 1).then(|| peers.mask.ir()), self.eviction);
         for (coordinates, shared) in boxes {
-            trace::push(Op::TmaLoad {
+            self.push_once(Op::TmaLoad {
                 map,
                 coordinates,
                 shared,

@@ -6,7 +6,7 @@ use warploom_ir::Type;
 
 use super::AnyTile;
 use crate::value::{pack, unpack};
-use crate::{AnyVal, AnyVar, Distribution, Half, Scalar, Tile, Val, trace};
+use crate::{AnyVal, AnyVar, Distribution, Element, Scalar, Tile, Val, trace};
 
 /// A [`Tile`] of variables, which carries its elements round a loop.
 ///
@@ -68,20 +68,20 @@ impl<T: Scalar> Clone for TileVar<T> {
     }
 }
 
-/// A [`TileVar`] of 16-bit floats, two to a register, as tensor cores take them.
+/// A [`TileVar`] of 16-bit or 8-bit elements, two or four to a register, as tensor cores take them.
 #[derive(Debug)]
 pub struct PackedVar<T> {
-    /// It has a variable for each pair of elements.
-    pairs: AnyTileVar,
+    /// It has a variable for each word.
+    words: AnyTileVar,
     marker: PhantomData<T>,
 }
 
-impl<T: Half> PackedVar<T> {
-    /// One that starts as `tile`, of which each thread holds an even number of elements.
+impl<T: Element> PackedVar<T> {
+    /// One that starts as `tile`, of which each thread holds whole words.
     #[track_caller]
     pub fn new(tile: &Tile<T>) -> Self {
         Self {
-            pairs: AnyTileVar::packed(&tile.any),
+            words: AnyTileVar::packed(&tile.any),
             marker: PhantomData,
         }
     }
@@ -89,13 +89,13 @@ impl<T: Half> PackedVar<T> {
     /// Its elements now.
     #[track_caller]
     pub fn get(&self) -> Tile<T> {
-        Tile::from_any(self.pairs.get_packed(T::TYPE))
+        Tile::from_any(self.words.get_packed(T::TYPE))
     }
 
     /// Changes its elements.
     #[track_caller]
     pub fn set(&self, tile: &Tile<T>) {
-        self.pairs.set_packed(&tile.any);
+        self.words.set_packed(&tile.any);
     }
 }
 
@@ -103,7 +103,7 @@ impl<T> Clone for PackedVar<T> {
     #[track_caller]
     fn clone(&self) -> Self {
         Self {
-            pairs: self.pairs.snapshot(),
+            words: self.words.snapshot(),
             marker: PhantomData,
         }
     }
@@ -177,10 +177,14 @@ impl AnyTileVar {
     #[track_caller]
     fn packed(tile: &AnyTile) -> Self {
         let (_line, count) = (trace::line(), tile.values.len());
-        trace::check(count.is_multiple_of(2), || {
-            format!("a thread's {count} elements cannot be packed in pairs")
+        let per_word = per_word(tile);
+        trace::check(per_word > 1 && count.is_multiple_of(per_word), || {
+            format!(
+                "a thread's {count} elements of {} cannot be packed in words",
+                tile.element()
+            )
         });
-        let var = Self::undefined(&tile.distribution, Type::U32, count.div_ceil(2));
+        let var = Self::undefined(&tile.distribution, Type::U32, count.div_ceil(per_word));
         var.set_packed(tile);
         var
     }
@@ -192,7 +196,7 @@ impl AnyTileVar {
             element,
             &self.distribution,
             &unpack(
-                self.vars.iter().map(|pair| pair.get().ir()).collect(),
+                self.vars.iter().map(|word| word.get().ir()).collect(),
                 element,
             ),
         )
@@ -201,12 +205,14 @@ impl AnyTileVar {
     #[track_caller]
     fn set_packed(&self, tile: &AnyTile) {
         let _line = trace::line();
-        for (var, pair) in self
-            .vars
-            .iter()
-            .zip(tile.broadcast(&self.distribution).values.chunks_exact(2))
-        {
-            var.set(AnyVal::from_ir(pack(pair)[0]));
+        let values = tile.broadcast(&self.distribution).values;
+        for (var, word) in self.vars.iter().zip(values.chunks_exact(per_word(tile))) {
+            var.set(AnyVal::from_ir(pack(word)[0]));
         }
     }
+}
+
+/// The elements of a tile that fill a word, or 1 if they are wider.
+fn per_word(tile: &AnyTile) -> usize {
+    (4 / tile.element().bytes()).max(1) as usize
 }

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use warploom_runtime::lang::{Float, Half};
+use warploom_runtime::lang::Float;
 use warploom_runtime::{Device, Result, Stream, TensorView, TensorViewMut};
 
 use super::Rotary;
@@ -84,7 +84,7 @@ impl<'a, C> CacheMut<'a, C> {
 }
 
 impl<'a, C: Float> CacheMut<'a, C> {
-    fn into_args<T: Half>(
+    fn into_args<T: Float>(
         self,
         k: TensorView<'a, T, 4>,
         v: TensorView<'a, T, 4>,
@@ -101,7 +101,7 @@ impl<'a, C: Float> CacheMut<'a, C> {
     }
 }
 
-impl<T: Half> Append<T> {
+impl<T: Float> Append<T> {
     pub(super) fn new(attention: AnyAttention, device: &Device) -> Self {
         Self {
             any: AnyAppend::new(attention, device),

@@ -3,20 +3,19 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use warploom_runtime::lang::{Half, Parameter};
+use warploom_runtime::lang::{Float, Half, Parameter};
 use warploom_runtime::{Argument, Arguments, Device, Result, Stream, TensorView, TensorViewMut};
 
 use super::batch::workspace_ref;
 use super::operator::backward::{AnyBackward, AnySaved, Args};
 use super::{Attention, BackwardConfig, Batch};
-use crate::WorkspaceRef;
 use crate::tuning::Ranked;
+use crate::{Operand, WorkspaceRef};
 
 /// The gradients of an [`Attention`]'s queries, keys and values, ready to run on a device.
 ///
 /// The same inputs give the same bits, unless it may add [in any order](Self::in_any_order).
-/// Untuned, its kernels depend on no count of sequences or tokens, so one [`warm`](crate::warm)
-/// with the largest batch prepares for all smaller ones.
+/// Untuned, one [`warm`](crate::warm) with the largest batch prepares for all smaller ones.
 pub struct Backward<T, I = ()> {
     any: AnyBackward,
     types: PhantomData<fn(T, I)>,
@@ -31,10 +30,11 @@ pub struct Saved<'a, T> {
 }
 
 /// What a backward run writes.
-#[derive(Debug)]
 #[must_use]
 pub struct Gradients<'a, T> {
     tensors: [TensorViewMut<'a, T, 4>; 3],
+    bias: Option<Operand<'a>>,
+    sinks: Option<TensorViewMut<'a, f32>>,
     workspace: Result<WorkspaceRef<'a>>,
 }
 
@@ -72,7 +72,26 @@ impl<'a, T> Gradients<'a, T> {
     ) -> Self {
         Self {
             tensors: [dq.into(), dk.into(), dv.into()],
+            bias: None,
+            sinks: None,
             workspace: Ok(WorkspaceRef::Own),
+        }
+    }
+
+    /// Also that of the layer's [bias](Attention::bias), as `[sequences, heads, queries, keys]`. It is
+    /// summed over either of the first two axes that is 1 here.
+    pub fn bias<B: Float>(self, tensor: impl Into<TensorViewMut<'a, B, 4>>) -> Self {
+        Self {
+            bias: Some(tensor.into().into()),
+            ..self
+        }
+    }
+
+    /// Also that of the batch's [sinks](Batch::sinks).
+    pub fn sinks(self, tensor: impl Into<TensorViewMut<'a, f32>>) -> Self {
+        Self {
+            sinks: Some(tensor.into()),
+            ..self
         }
     }
 
@@ -139,8 +158,8 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
         self.any.problem_name(batch.into_any())
     }
 
-    /// The `f32` elements of workspace that a batch needs: two for each query of each head, and in
-    /// any order a head's size more.
+    /// The `f32` elements of workspace that a batch needs: at most two for each query of each head, in
+    /// any order a head's size more, and two for each block of a block-sparse mask.
     pub fn workspace_len(&self, batch: &Batch<T>) -> Result<usize> {
         Ok(self.any.workspace_bytes(batch.into_any())? / size_of::<f32>())
     }
@@ -157,6 +176,8 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
     ) -> Result<()> {
         let Gradients {
             tensors: [dq, dk, dv],
+            bias,
+            sinks,
             workspace,
         } = gradients;
         let args = Args {
@@ -164,6 +185,8 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
             inputs: &Arguments::new(inputs).into_any(),
             saved: saved.into_any(),
             gradients: [dq.into(), dk.into(), dv.into()],
+            d_bias: bias,
+            d_sinks: sinks.map(Into::into),
         };
         self.any.run(stream, workspace?, args)
     }
@@ -184,6 +207,14 @@ impl<T: Half, I: Parameter + 'static> Backward<T, I> {
             &Arguments::new(inputs).into_any(),
             saved.into_any(),
         )
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Gradients<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Gradients")
+            .field(&self.tensors)
+            .finish_non_exhaustive()
     }
 }
 

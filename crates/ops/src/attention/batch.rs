@@ -1,11 +1,11 @@
 //! The tensors of one run, and the rules that they must keep.
 
 use warploom_runtime::lang::ir::Type;
-use warploom_runtime::lang::{Element, Float, Half};
+use warploom_runtime::lang::{Element, Float};
 use warploom_runtime::{Binder, Result, Stream, TensorView, TensorViewMut, ensure};
 
-use super::MAX_TOKENS;
-use super::problem::Layer;
+use super::layer::Layer;
+use super::{MASK_BLOCK, MAX_TOKENS};
 use crate::{Operand, WorkspaceRef};
 
 /// The longest stride that TMA takes, in bytes.
@@ -38,10 +38,12 @@ pub(super) struct AnyBatch<'a> {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Extras<'a> {
     pub(super) tables: Tables<'a>,
+    query_scales: Option<TensorView<'a, f32>>,
     sinks: Option<TensorView<'a, f32>>,
     seed: u64,
     device_seed: Option<TensorView<'a, u64>>,
     is_latent: bool,
+    pub(super) block_mask: Option<TensorView<'a, u8, 4>>,
 }
 
 /// What says where each sequence's tokens are, and how they are stored.
@@ -76,7 +78,9 @@ pub(super) struct BatchFlags {
     /// Whether the values are the first columns of the keys.
     pub(super) is_latent: bool,
     pub(super) has_scales: bool,
+    pub(super) has_query_scales: bool,
     pub(super) has_sinks: bool,
+    pub(super) has_block_mask: bool,
     pub(super) has_device_seed: bool,
     pub(super) has_lse: bool,
     /// The type of the keys and values, if they are 8-bit floats.
@@ -87,13 +91,45 @@ pub(super) struct BatchFlags {
 }
 
 impl BatchFlags {
+    /// Whether the products of queries and keys have a factor that only the device knows.
+    pub(super) fn scales_scores(&self) -> bool {
+        self.has_scales || self.has_query_scales
+    }
+
     /// Whether the host knows where every sequence starts and ends.
     pub(super) fn is_dense(&self) -> bool {
         !(self.varlen_q || self.varlen_k || self.has_key_lengths)
     }
 }
 
-impl<'a, T: Half, C: Float> Batch<'a, T, C> {
+impl Sizes {
+    /// Refuses a block-sparse mask of another shape than these sizes need.
+    pub(super) fn check_block_mask(
+        &self,
+        layer: &Layer,
+        flags: BatchFlags,
+        shape: [usize; 4],
+    ) -> Result<()> {
+        let one_or = |extent: usize, all: usize| if extent == 1 { 1 } else { all };
+        let blocks = |extent: usize, tokens: usize, is_known: bool| match is_known {
+            true => tokens.div_ceil(MASK_BLOCK),
+            false => extent,
+        };
+        let wanted = [
+            one_or(shape[0], self.sequences),
+            one_or(shape[1], layer.kv_heads),
+            blocks(shape[2], self.queries, !flags.varlen_q),
+            blocks(
+                shape[3],
+                self.keys,
+                !flags.varlen_k && !flags.has_key_lengths,
+            ),
+        ];
+        check_shape("the block mask", &shape, &wanted)
+    }
+}
+
+impl<'a, T: Float, C: Float> Batch<'a, T, C> {
     /// One sequence for each index of the first axis, all of one length.
     pub fn new(
         q: impl Into<TensorView<'a, T, 4>>,
@@ -155,10 +191,26 @@ impl<'a, T: Half, C: Float> Batch<'a, T, C> {
         self
     }
 
+    /// What the stored queries are multiplied by: one number for all that share a head of the keys. For
+    /// `e4m3` queries, these and the keys' scales must be positive.
+    pub fn query_scales(mut self, scales: impl Into<TensorView<'a, f32>>) -> Self {
+        self.extras.query_scales = Some(scales.into());
+        self
+    }
+
     /// One more score for each head of the queries, which takes its share of every softmax and has
     /// no value.
     pub fn sinks(mut self, scores: impl Into<TensorView<'a, f32>>) -> Self {
         self.extras.sinks = Some(scores.into());
+        self
+    }
+
+    /// A block-sparse mask: a [`BlockState`](super::BlockState) for each block of [`MASK_BLOCK`] queries
+    /// by as many keys, as `[sequences, K/V heads, blocks of queries, blocks of keys]`. Either of the
+    /// first two axes may be 1. Where only the device knows a side's lengths, the blocks past the
+    /// tensor's end are hidden.
+    pub fn block_mask(mut self, states: impl Into<TensorView<'a, u8, 4>>) -> Self {
+        self.extras.block_mask = Some(states.into());
         self
     }
 
@@ -221,9 +273,11 @@ impl<'a> AnyBatch<'a> {
             extras:
                 Extras {
                     tables,
+                    query_scales,
                     sinks,
                     device_seed,
                     is_latent,
+                    block_mask,
                     ..
                 },
         } = self;
@@ -237,11 +291,17 @@ impl<'a> AnyBatch<'a> {
         } else {
             check_shape("v", v.shape(), &[rows, slots, layer.kv_heads, value_size])?;
         }
+        query_scales.map_or(Ok(()), |scales| {
+            check_shape("the queries' scales", &scales.shape(), &[layer.kv_heads])
+        })?;
         sinks.map_or(Ok(()), |sinks| {
             check_shape("the sinks", &sinks.shape(), &[layer.heads])
         })?;
         device_seed.map_or(Ok(()), |seed| check_shape("the seed", &seed.shape(), &[1]))?;
         let (sizes, flags) = tables.check(q, k)?;
+        if let Some(states) = block_mask {
+            sizes.check_block_mask(layer, flags, states.shape())?;
+        }
         let most = 2 * MAX_TOKENS / layer.group().max(2) as usize;
         ensure!(
             tokens <= most,
@@ -254,7 +314,9 @@ impl<'a> AnyBatch<'a> {
             sizes,
             BatchFlags {
                 is_latent: *is_latent,
+                has_query_scales: query_scales.is_some(),
                 has_sinks: sinks.is_some(),
+                has_block_mask: block_mask.is_some(),
                 has_device_seed,
                 aligned_inputs,
                 ..flags
@@ -266,6 +328,7 @@ impl<'a> AnyBatch<'a> {
     pub(super) fn bind(&self, binder: &mut Binder<'a>) -> Result<()> {
         let Extras {
             tables,
+            query_scales,
             sinks,
             seed,
             device_seed,
@@ -275,6 +338,7 @@ impl<'a> AnyBatch<'a> {
             .into_iter()
             .try_for_each(|tensor| tensor.bind(binder))?;
         tables.bind(binder);
+        bind_optional(binder, *query_scales);
         bind_optional(binder, *sinks);
         binder.scalar(*seed);
         bind_optional(binder, *device_seed);
@@ -431,6 +495,15 @@ pub(super) fn is_aligned(tensor: &Operand) -> bool {
         && strides[last] == 1
         && suits(shape[last])
         && (0..last).all(|axis| shape[axis] == 1 || suits(strides[axis]))
+}
+
+/// Whether its heads are also whole vectors of eight elements.
+pub(super) fn has_vectors_of_eight(tensor: &Operand) -> bool {
+    is_aligned(tensor)
+        && tensor
+            .shape()
+            .last()
+            .is_some_and(|size| size.is_multiple_of(8))
 }
 
 /// The caller's workspace as bytes.

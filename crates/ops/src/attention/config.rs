@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use warploom_runtime::lang::{Consumers, Distribution, Feature, Target};
 use warploom_runtime::{Error, Result};
 
+use super::kernels::THREADS as SIMT_THREADS;
 use crate::block::MmaGrid;
 use crate::plan::config_text;
 
@@ -77,6 +78,12 @@ pub enum Tier {
         /// this one.
         buffers: u32,
     },
+    /// No tensor cores: a few lanes have each query, or each key. It suits many very short sequences,
+    /// and is written `1x1,stages=1,band=0,threads=256`.
+    Simt {
+        /// Those of a block.
+        threads: u32,
+    },
 }
 
 /// The configurations of the backward pass. It prints as, and parses from, `KEYS/QUERIES`, or
@@ -95,6 +102,15 @@ pub struct BackwardConfig {
 const RASTER_WAVES: u32 = 3;
 
 impl Config {
+    /// The one configuration of its tier.
+    pub(super) const SIMT: Self = Self {
+        raster_waves: 0,
+        tier: Tier::Simt {
+            threads: SIMT_THREADS,
+        },
+        ..Self::portable([1, 1], [0; 2], 1)
+    };
+
     pub(super) const fn portable(tile: [u32; 2], warps: [u32; 2], stages: u32) -> Self {
         Self {
             tile,
@@ -125,9 +141,9 @@ impl Config {
     /// The warps, or the warpgroups, that split the columns of the output.
     pub(super) fn value_splits(&self) -> u32 {
         match self.tier {
-            _ if !self.split_values => 1,
-            Tier::Portable { warps, .. } => warps[1],
-            Tier::Hopper { warpgroups, .. } => warpgroups,
+            Tier::Portable { warps, .. } if self.split_values => warps[1],
+            Tier::Hopper { warpgroups, .. } if self.split_values => warpgroups,
+            _ => 1,
         }
     }
 
@@ -163,6 +179,7 @@ impl Config {
         match self.tier {
             Tier::Portable { warps, .. } => MmaGrid::Warps(warps),
             Tier::Hopper { warpgroups, .. } => MmaGrid::Warpgroups(warpgroups),
+            Tier::Simt { .. } => MmaGrid::Warps([1, 1]),
         }
     }
 
@@ -189,6 +206,9 @@ impl Config {
     /// for the target.
     pub fn distribution(&self, target: Target) -> Result<Distribution> {
         self.unless_refused(self.validate(target))?;
+        if *self == Self::SIMT {
+            return Ok(Distribution::new());
+        }
         Ok(self.score_grid().distribution(self.tile, target))
     }
 
@@ -207,6 +227,9 @@ impl Config {
             tier,
             ..
         } = *self;
+        if *self == Self::SIMT {
+            return Ok(());
+        }
         let [down, across] = self.warp_grid();
         let is_sane = tile.iter().all(|side| (16..=256).contains(side))
             && (2..=8).contains(&stages)
@@ -216,6 +239,7 @@ impl Config {
             "a tile's sides are 16 to 256, stages 2 to 8, and `band` is up to 1024"
         );
         let mma_rows = match tier {
+            Tier::Simt { .. } => return Err(format!("its tier has only `{}`", Self::SIMT)),
             Tier::Portable { warps, splits } => {
                 require!(
                     splits == 1 || !self.balanced,

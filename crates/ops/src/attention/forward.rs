@@ -3,15 +3,15 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use warploom_runtime::lang::{Float, Half, Parameter};
+use warploom_runtime::lang::{Factor, Float, Parameter};
 use warploom_runtime::{Argument, Arguments, Device, Result, Stream, Tensor, TensorViewMut};
 
-use super::batch::workspace_ref;
+use super::batch::{AnyBatch, workspace_ref};
 use super::operator::forward::{AnyForward, Args};
 use super::operator::{ClosureInputs, NoInputs};
 use super::{Attention, Batch, Config};
-use crate::WorkspaceRef;
 use crate::tuning::Ranked;
+use crate::{Operand, WorkspaceRef};
 
 /// The forward pass of an [`Attention`], ready to run on a device, from any thread and on any of
 /// its streams.
@@ -69,22 +69,24 @@ impl<'a, T> Output<'a, T> {
     }
 }
 
-impl<'a, T: Half> Output<'a, T> {
-    fn into_args<C: Float>(
-        self,
-        batch: Batch<'a, T, C>,
-        inputs: &'a dyn ClosureInputs,
-    ) -> Args<'a> {
+impl<'a, T: Float> Output<'a, T> {
+    /// The output, and any log-sum-exp.
+    pub(super) fn into_tensors(self) -> (Operand<'a>, Option<Operand<'a>>) {
+        (self.out.into(), self.log_sum_exp.map(Into::into))
+    }
+
+    fn into_args(self, batch: AnyBatch<'a>, inputs: &'a dyn ClosureInputs) -> Args<'a> {
+        let (out, lse) = self.into_tensors();
         Args {
-            batch: batch.into_any(),
+            batch,
             inputs,
-            out: self.out.into(),
-            lse: self.log_sum_exp.map(Into::into),
+            out,
+            lse,
         }
     }
 }
 
-impl<'a, T: Half> From<&'a mut Tensor<T, 4>> for Output<'a, T> {
+impl<'a, T: Float> From<&'a mut Tensor<T, 4>> for Output<'a, T> {
     fn from(out: &'a mut Tensor<T, 4>) -> Self {
         Self::new(out)
     }
@@ -96,7 +98,7 @@ impl<'a, T> From<TensorViewMut<'a, T, 4>> for Output<'a, T> {
     }
 }
 
-impl<T: Half, I: Parameter + 'static> Plan<T, I> {
+impl<T: Float + Factor<Product: Float>, I: Parameter + 'static> Plan<T, I> {
     pub(super) fn new(attention: Attention<T, I>, device: &Device) -> Self {
         Self {
             any: AnyForward::new(attention.into_any(), device),
@@ -128,8 +130,7 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
         self.any.problem_name(batch.into_any())
     }
 
-    /// The `f32` elements of workspace that a batch needs: none unless its keys are split among
-    /// blocks.
+    /// The `f32` elements of workspace that a batch needs.
     pub fn workspace_len<C: Float>(&self, batch: &Batch<T, C>) -> Result<usize> {
         Ok(self.any.workspace_bytes(batch.into_any())? / size_of::<f32>())
     }
@@ -141,14 +142,14 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
         stream: &Stream,
         batch: Batch<'a, T, C>,
         inputs: impl Argument<'a, I>,
-        output: impl Into<Output<'a, T>>,
+        output: impl Into<Output<'a, T::Product>>,
     ) -> Result<()> {
         let mut output = output.into();
         let workspace = std::mem::replace(&mut output.workspace, Ok(WorkspaceRef::Own))?;
         self.any.run(
             stream,
             workspace,
-            output.into_args(batch, &Arguments::new(inputs).into_any()),
+            output.into_args(batch.into_any(), &Arguments::new(inputs).into_any()),
         )
     }
 
@@ -157,16 +158,16 @@ impl<T: Half, I: Parameter + 'static> Plan<T, I> {
     /// compile, allocate or synchronise, until a graph takes the workspace for its own.
     ///
     /// A batch with no sequences, queries or keys is of another kind. With a
-    /// [forced](Self::with_config) split, the workspace is reserved for this batch and smaller
-    /// ones.
+    /// [forced](Self::with_config) split, a block-sparse mask, `f32` or `e4m3`, the workspace is reserved
+    /// for this batch and smaller ones.
     pub fn warm<'a, C: Float>(
         &self,
         stream: &Stream,
         batch: Batch<T, C>,
-        output: impl Into<Output<'a, T>>,
+        output: impl Into<Output<'a, T::Product>>,
     ) -> Result<()> {
         self.any
-            .warm(stream, output.into().into_args(batch, &NoInputs))
+            .warm(stream, output.into().into_args(batch.into_any(), &NoInputs))
     }
 
     /// Times the candidates on a batch and a dense output of its own, and gives them from the

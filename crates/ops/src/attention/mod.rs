@@ -1,6 +1,6 @@
 //! Fused attention: `out = softmax(scale · q·kᵀ) · v`, with no matrix of scores in memory.
 //!
-//! Tensors are `[batch, tokens, heads, size]`, in `bf16` or `f16`. The heads, their sizes and the
+//! Tensors are `[batch, tokens, heads, size]`, in `bf16`, `f16`, `f32` or `e4m3`. The heads, their sizes and the
 //! mask belong to the [`Attention`], and all counts of sequences and tokens are free at each run.
 //! One [`Plan`] serves prefill and decode: its [`Batch`] says whether sequences are packed, and
 //! whether the keys are a paged cache that [`Append`] fills. [`Backward`] gives the gradients.
@@ -27,10 +27,14 @@
 mod append;
 mod backward;
 mod batch;
+mod block_mask;
+mod closures;
 mod config;
 mod forward;
 mod heuristic;
 mod kernels;
+mod layer;
+mod merge;
 mod operator;
 mod problem;
 pub mod reference;
@@ -40,8 +44,10 @@ mod score;
 pub use append::{Append, CacheMut};
 pub use backward::{Backward, Gradients, Saved};
 pub use batch::Batch;
+pub use block_mask::{BlockState, MASK_BLOCK, MaskBuilder};
 pub use config::{BackwardConfig, Config, Tier};
 pub use forward::{Output, Plan};
+pub use merge::{MAX_PARTS, Merge, Part};
 pub use problem::{Align, Attention, MAX_HEAD_SIZE, MAX_TOKENS, Mask};
 pub use rotary::Rotary;
 pub use score::{Position, Score};

@@ -1,6 +1,6 @@
 //! Attention in plain `f64`, a row at a time, for checking.
 
-use warploom_runtime::lang::Half;
+use warploom_runtime::lang::Float;
 
 use super::{Align, Mask};
 use crate::check::Expected;
@@ -56,13 +56,14 @@ pub struct Sum {
 }
 
 impl Sum {
-    /// Zeros.
-    pub fn new<T: Half>(size: usize) -> Self {
+    /// Zeros. For `e4m3`, the largest weight of a softmax is taken to be scaled up to 256.
+    pub fn new<T: Float>(size: usize) -> Self {
         let [one, least] = [T::nearest(1.0).to_constant().bits() + 1, 1]
             .map(|bits| T::from_raw_bits(bits).widen());
+        let upscale = if size_of::<T>() == 1 { 256.0 } else { 1.0 };
         Self {
             columns: vec![[0.0; 3]; size],
-            precision: [(one - 1.0) / 2.0, least / (one - 1.0)],
+            precision: [(one - 1.0) / 2.0, least / (one - 1.0) / upscale],
         }
     }
 
@@ -138,7 +139,7 @@ impl<'a> Reference<'a> {
     }
 
     /// A query's output, and its log-sum-exp.
-    pub fn output<T: Half>(&self, query: usize) -> (Sum, f64) {
+    pub fn output<T: Float>(&self, query: usize) -> (Sum, f64) {
         let [q, k, v] = self.tensors;
         let mut sum = Sum::new::<T>(self.sizes[1]);
         let q = q(query);
@@ -173,7 +174,7 @@ impl<'a> Reference<'a> {
     }
 
     /// A query's gradient.
-    pub fn query_gradient<T: Half>(&self, given: &Given, query: usize) -> Sum {
+    pub fn query_gradient<T: Float>(&self, given: &Given, query: usize) -> Sum {
         let mut sum = Sum::new::<T>(self.sizes[0]);
         for key in 0..self.lengths[1] {
             if let Some([_, weight, magnitude]) = self.gradient(given, [query, key]) {
@@ -181,6 +182,23 @@ impl<'a> Reference<'a> {
             }
         }
         sum
+    }
+
+    /// Adds to one sum for each key the gradient of a query's scaled product, which is also that of a
+    /// bias that is added to it first.
+    pub fn add_score_gradients(&self, given: &Given, query: usize, sums: &mut [Sum]) {
+        for (key, sum) in sums[..self.lengths[1]].iter_mut().enumerate() {
+            if let Some([_, weight, magnitude]) = self.gradient(given, [query, key]) {
+                sum.add(weight, magnitude, &[self.scale.recip()]);
+            }
+        }
+    }
+
+    /// Adds a query's part to the gradient of the sink.
+    pub fn add_sink_gradient(&self, given: &Given, query: usize, sum: &mut Sum) {
+        let p = (self.sink - (given.log_sum_exp)(query)).exp();
+        let delta = dot(&(given.d_out)(query), &(given.out)(query));
+        sum.add(-p * delta, p * (delta.abs() + 1.0), &[1.0]);
     }
 
     /// Adds this head's part to the gradients of a key and of its value.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use warploom_runtime::lang::Half;
+use warploom_runtime::lang::Float;
 use warploom_runtime::{TensorView, TensorViewMut};
 
 use super::operator::append::AnyRotary;
@@ -19,7 +19,7 @@ pub struct Rotary<'a, T> {
     element: PhantomData<T>,
 }
 
-impl<'a, T: Half> Rotary<'a, T> {
+impl<'a, T: Float> Rotary<'a, T> {
     /// The tables are `[positions, pairs]`. If a head has more pairs, the rest of it does not turn.
     /// A token's position is its index in its sequence.
     pub fn new(

@@ -4,8 +4,8 @@
 use std::cell::Cell;
 
 use warploom_runtime::lang::{
-    Accumulator, Element, Half, IntoVal, MmaOperand, PackedVar, Ring, Staged, Tile, Val, Var,
-    branch, mma_wait,
+    Accumulator, Distribution, Element, Factor, IntoVal, MmaOperand, PackedVar, Ring, Staged, Tile,
+    Val, Var, branch, mma_wait,
 };
 
 use super::{PingPong, masked_columns};
@@ -91,15 +91,22 @@ pub struct ChainMmas<'a, T> {
     accumulates: Var<bool>,
 }
 
-impl<'a, T: Half> ChainMmas<'a, T> {
+impl<'a, T: Factor<Sum = f32>> ChainMmas<'a, T> {
     /// For so many rows of A.
     pub fn new(rows: u32, tiles: [(&'a Ring, Staged<T>); 2], ping_pong: PingPong) -> Self {
         let [(_, b), (_, c)] = &tiles;
         let [middle, columns] = c.shape();
         let sums = Accumulator::for_warpgroup([rows, b.shape()[1]]);
+        let middle = match size_of::<T>() {
+            1 => Tile::filled(
+                &Distribution::warpgroup_operand([rows, middle], 4),
+                Val::default(),
+            ),
+            _ => sums.get().piece([0, 0], [rows, middle]).cast(),
+        };
         Self {
             output: Accumulator::for_warpgroup([rows, columns]),
-            middle: PackedVar::new(&sums.get().piece([0, 0], [rows, middle]).cast()),
+            middle: PackedVar::new(&middle),
             sums,
             tiles,
             ping_pong,

@@ -3,16 +3,17 @@
 //! It differs from the textbook's in two ways:
 //! - The row max is lazy, as in FlashAttention-4. It moves only when a score exceeds it by
 //!   [`RESCALE_THRESHOLD`], so O is seldom rescaled.
-//! - In `bf16`, P is scaled down by a power of two, so that P·V cannot overflow an `f32` however
-//!   large V is.
+//! - In `bf16` and `f32`, P is scaled down by a power of two, so that P·V cannot overflow an `f32`
+//!   however large V is. In `e4m3` it is scaled up to the top of that type's range, and its max is not
+//!   lazy, so that the largest weight is exact.
 
 use std::f32::consts::{LN_2, LOG2_E};
 use std::ops::Add;
 
 use warploom_runtime::lang::ir::Type;
 use warploom_runtime::lang::{
-    Accumulator, Dim, Distribution, Fragments, Half, PackedVar, Tile, TileVar, Val, Vector, bf16,
-    f16, fail, sync_warp, when,
+    Accumulator, Dim, Distribution, Fragments, Half, PackedVar, Tile, TileVar, Val, Var, Vector,
+    bf16, f16, fail, sync_warp, when,
 };
 
 use super::{Step, warp_any};
@@ -26,6 +27,9 @@ const HUGE_LOG2: u32 = 27;
 /// scores are still that close together.
 const MAX_P_LOG2: u32 = RESCALE_THRESHOLD + 4;
 
+/// The largest P in `e4m3` is two to this power.
+const E4M3_UPSCALE_LOG2: i32 = 8;
+
 /// The softmax of rows whose scores come a tile at a time, for the product of its weights P with V.
 pub struct OnlineSoftmax {
     /// Like the scores, it lacks the fused scale.
@@ -33,9 +37,18 @@ pub struct OnlineSoftmax {
     /// Each thread's own part of the row sums.
     row_sum: TileVar<f32>,
     /// The softmax scale, if the scores still lack it.
-    fused_scale: Option<f32>,
+    fused_scale: Option<FusedScale>,
     /// P is divided by two to this power.
-    downscale_log2: Val<u32>,
+    downscale_log2: Val<i32>,
+    /// What P is rounded to.
+    weights: Type,
+}
+
+/// A positive factor of the scores.
+#[derive(Clone, Copy)]
+enum FusedScale {
+    Constant(f32),
+    Variable(Var<f32>),
 }
 
 /// The state of an [`OnlineSoftmax`] after a row's last key, before the row sums are reduced across
@@ -92,12 +105,12 @@ pub(crate) fn zero_if_masked(row_max: Val<f32>) -> Val<f32> {
     row_max.eq(f32::NEG_INFINITY).select(0.0, row_max)
 }
 
-/// The greatest finite value of `bf16` or `f16`.
+/// The greatest finite value of `bf16`, `f16` or `f32`.
 pub(crate) fn max_finite(element: Type) -> f32 {
-    if element == Type::BF16 {
-        bf16::MAX.to_f32()
-    } else {
-        f16::MAX.to_f32()
+    match element {
+        Type::BF16 => bf16::MAX.to_f32(),
+        Type::F16 => f16::MAX.to_f32(),
+        _ => f32::MAX,
     }
 }
 
@@ -108,6 +121,11 @@ pub(crate) fn saturate(value: Val<f32>, bound: Val<f32>) -> Val<f32> {
         .abs()
         .lt(bound * (1.0 + 1.0 / 128.0))
         .select(value.clamp(-bound, bound), value)
+}
+
+/// Two to a power, by its exponent field.
+fn power_of_two(log2: Val<i32>) -> Val<f32> {
+    ((log2 + 127) << 23).bitcast()
 }
 
 /// The power of two that takes a value into the binade of 2^`log2`, or a positive `limit` if that is
@@ -139,15 +157,22 @@ impl OnlineSoftmax {
         Self::of(T::TYPE, scores, max_keys, scale)
     }
 
+    /// The same for weights of any type that attention has.
     #[track_caller]
-    fn of(element: Type, scores: &Distribution, max_keys: Val<u32>, scale: Option<f32>) -> Self {
+    pub(crate) fn of(
+        weights: Type,
+        scores: &Distribution,
+        max_keys: Val<u32>,
+        scale: Option<f32>,
+    ) -> Self {
         if scale.is_some_and(|scale| !(f32::MIN_POSITIVE..=f32::MAX).contains(&scale)) {
             fail("the scale of an online softmax must be positive and finite");
         }
         // A row of P then sums to less than one. The range of `f16` is too small to overflow an
         // `f32`.
-        let downscale_log2 = match element {
-            Type::BF16 => (MAX_P_LOG2 + 32) - max_keys.leading_zeros(),
+        let downscale_log2 = match weights {
+            Type::BF16 | Type::F32 => ((MAX_P_LOG2 + 32) - max_keys.leading_zeros()).bitcast(),
+            Type::E4M3 => (-E4M3_UPSCALE_LOG2).into(),
             _ => 0.into(),
         };
         let fragment = fragment_shape(scores.shape()[0]);
@@ -157,8 +182,24 @@ impl OnlineSoftmax {
                 f32::NEG_INFINITY,
             )),
             row_sum: TileVar::new(&Tile::filled(scores, 0.0).piece([0, 0], fragment)),
-            fused_scale: scale,
+            fused_scale: scale.map(FusedScale::Constant),
             downscale_log2,
+            weights,
+        }
+    }
+
+    /// The same with a fused scale that is [set](Self::set_scale) for each tile of queries.
+    pub(crate) fn with_variable_scale(self) -> Self {
+        Self {
+            fused_scale: Some(FusedScale::Variable(Var::new(1.0))),
+            ..self
+        }
+    }
+
+    /// Changes a variable scale, between a reset and the next scores.
+    pub(crate) fn set_scale(&self, scale: Val<f32>) {
+        if let Some(FusedScale::Variable(variable)) = self.fused_scale {
+            variable.set(scale);
         }
     }
 
@@ -179,25 +220,45 @@ impl OnlineSoftmax {
         stats.normalized(&output.get(), 0, &stats.o_scales())
     }
 
-    fn scale(&self) -> f32 {
-        self.fused_scale.unwrap_or(1.0)
+    fn scale(&self) -> Val<f32> {
+        match self.fused_scale {
+            Some(FusedScale::Constant(scale)) => scale.into(),
+            Some(FusedScale::Variable(scale)) => scale.get(),
+            None => 1.0.into(),
+        }
+    }
+
+    /// What takes sums that go with one row max to another.
+    fn correction(&self, old_max: &Tile<f32>, new_max: &Tile<f32>) -> Tile<f32> {
+        old_max.zip(new_max, |old_max, new_max| {
+            let correction = times(old_max - new_max, self.scale()).fast_exp();
+            old_max.eq(f32::NEG_INFINITY).select(1.0, correction)
+        })
+    }
+
+    /// The same from an earlier row max to the present one.
+    pub(crate) fn correction_since(&self, old_max: &Tile<f32>) -> Tile<f32> {
+        self.correction(old_max, &self.row_max.get())
     }
 
     /// One element of P.
     fn exp(&self, score: Val<f32>, row_max: Val<f32>) -> Val<f32> {
         let downscale = self.downscale_log2.cast::<f32>();
-        let Some(scale) = self.fused_scale else {
-            return (score - zero_if_masked(row_max))
-                .mul_add(LOG2_E, -downscale)
-                .fast_exp2();
-        };
+        if self.fused_scale.is_none() {
+            let lowered = score - zero_if_masked(row_max);
+            // In the exponent, the downscale would cost an `f32` some of its bits.
+            return match self.weights {
+                Type::F32 => lowered.fast_exp() * power_of_two(-self.downscale_log2),
+                _ => lowered.mul_add(LOG2_E, -downscale).fast_exp2(),
+            };
+        }
         // For a row that has seen no key, any finite number will do in place of −∞.
         let row_max = row_max.max(f32::MIN);
         // For a huge row max, the rounding of its scaled value could overflow `exp2`, and would lose
         // the downscale. A smaller factor takes the scale's place there. Scores so large are too far
         // apart for that to change P.
-        let scale_log2 = (scale * LOG2_E).min(f32::MAX);
-        let factor = power_of_two_towards(HUGE_LOG2, row_max, scale_log2.into());
+        let scale_log2 = (self.scale() * LOG2_E).min(f32::MAX);
+        let factor = power_of_two_towards(HUGE_LOG2, row_max, scale_log2);
         score
             .mul_add(factor, -row_max.mul_add(factor, downscale))
             .fast_exp2()
@@ -240,7 +301,10 @@ impl OnlineSoftmax {
     ) -> (Tile<f32>, R) {
         let old_max = self.row_max.get();
         let tile_max = row_max(scores);
-        let threshold = (RESCALE_THRESHOLD as f32 * LN_2 / self.scale()).min(f32::MAX);
+        let threshold = match self.weights {
+            Type::E4M3 => 0.0.into(),
+            _ => (Val::from(RESCALE_THRESHOLD as f32 * LN_2) / self.scale()).min(f32::MAX),
+        };
         let moves = |tile_max: Val<f32>, old_max: Val<f32>| (tile_max - old_max).gt(threshold);
         let new_max = tile_max.zip(&old_max, |tile_max, old_max| {
             moves(tile_max, old_max).select(tile_max, old_max)
@@ -253,14 +317,7 @@ impl OnlineSoftmax {
         let needs_rescale = warp_any(&tile_max.zip(&old_max, |tile_max, old_max| {
             moves(tile_max, old_max) & old_max.ne(f32::NEG_INFINITY)
         }));
-        let correction = || {
-            old_max.zip(&new_max, |old_max, new_max| {
-                old_max.eq(f32::NEG_INFINITY).select(
-                    1.0,
-                    times(old_max - new_max, self.scale().into()).fast_exp(),
-                )
-            })
-        };
+        let correction = || self.correction(&old_max, &new_max);
         // The usual case is added before the branch, where the additions fill the time between the
         // exponentials.
         let old_sum = self.row_sum.get();
@@ -288,10 +345,9 @@ impl OnlineSoftmax {
         let row_max = self
             .row_max
             .get()
-            .map(|row_max| times(row_max, self.scale().into()));
+            .map(|row_max| times(row_max, self.scale()));
         let row_sum = self.row_sum.get();
-        // Two to that power, by its exponent field.
-        let upscale = ((self.downscale_log2 + 127) << 23).bitcast();
+        let upscale = power_of_two(self.downscale_log2);
         self.row_max.set(&row_max.map(|_| f32::NEG_INFINITY.into()));
         self.row_sum.set(&row_sum.map(|_| 0.0.into()));
         UnreducedStats {

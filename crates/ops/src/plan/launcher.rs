@@ -7,7 +7,7 @@ use warploom_runtime::lang::{self, Element, Program, Target, ir};
 use warploom_runtime::{Argument, Binder, Device, Error, Result, Stream, TensorViewMut, ensure};
 
 use super::cache::{KernelCache, Key};
-use super::dry_run::Recorder;
+use super::dry_run::{Purpose, Recorder};
 
 /// Each piece of a workspace takes a multiple of so many bytes.
 pub(crate) const PIECE_UNIT: usize = 128;
@@ -69,6 +69,12 @@ impl<'w> Launcher<'_, 'w> {
     /// Whether the launches go into a graph.
     pub fn is_capturing(&self) -> bool {
         matches!(self.pass.mode, Mode::Run(stream, _) if stream.is_capturing())
+    }
+
+    /// Whether the launches are only compiled ahead of time. An operator may then ask for those of
+    /// smaller runs too.
+    pub fn is_warming(&self) -> bool {
+        matches!(self.pass.mode, Mode::Trace(recorder) if recorder.purpose == Purpose::Warm)
     }
 
     /// Launches the kernel that `trace` makes. That is called once for each `key`, which must hold

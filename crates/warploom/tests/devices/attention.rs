@@ -564,6 +564,7 @@ fn gradients_may_be_added_in_any_order(device: &Device) -> Outcome {
             .unwrap();
         Some(Pass {
             in_any_order: true,
+            bias: None,
             config: (device.target().has(Feature::Wgmma)).then_some(config),
         })
     };
@@ -672,6 +673,7 @@ fn every_candidate_is_right(device: &Device) -> Outcome {
         config: forward.get(index).copied(),
         backward: backward.get(index).map(|&config| Pass {
             in_any_order: true,
+            bias: None,
             config: Some(config),
         }),
         ..case.clone()

@@ -100,6 +100,7 @@ fn a_cache_may_be_8_bit_floats(device: &Device) -> Outcome {
         ..decode(&[5, 130], Storage::Paged(16))
     };
     case.run_as::<bf16, e4m3>(device, case.attention().inputs())?;
+    prefill(device, case.clone()).run_as::<bf16, e4m3>(device, case.attention().inputs())?;
     let case = Case {
         has_scales: false,
         ..case

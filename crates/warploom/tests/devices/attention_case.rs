@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use fastrand::Rng;
+use warploom::TensorView;
 use warploom::ops::attention::reference::{Given, Reference, Sum};
 use warploom::ops::attention::{
-    Align, Attention, BackwardConfig, Batch, Config, Gradients, Mask, Output, Saved,
+    Align, Attention, BackwardConfig, Batch, Config, Gradients, MASK_BLOCK, Mask, Output, Saved,
 };
 use warploom::ops::check::{Expected, compare};
 use warploom::prelude::*;
@@ -47,6 +48,8 @@ pub struct Case {
     pub has_scales: bool,
     /// Whether the values are the first of the keys' elements.
     pub is_latent: bool,
+    /// The shape of a block-sparse mask, and its states.
+    pub block_mask: Option<([usize; 4], Vec<u8>)>,
     pub config: Option<Config>,
     pub backward: Option<Pass>,
     pub change: Option<Change>,
@@ -58,7 +61,73 @@ pub struct Case {
 pub struct Pass {
     pub in_any_order: bool,
     pub config: Option<BackwardConfig>,
+    /// For the gradient of the table as a bias: whether it is summed over the sequences, and over the
+    /// heads.
+    pub bias: Option<[bool; 2]>,
 }
+
+/// A type of the queries.
+pub trait Input: Float + Factor<Product: Float> {
+    /// Runs the backward pass, if the type has one.
+    fn backward(
+        _: &Device,
+        _: Attention<Self, Table>,
+        _: Pass,
+        _: BackwardRun<Self>,
+    ) -> warploom::Result<()> {
+        panic!("{} has no backward pass", Self::TYPE)
+    }
+}
+
+pub struct BackwardRun<'a, T: Factor> {
+    stream: &'a Stream,
+    batch: Batch<'a, T>,
+    table: TensorView<'a, f32, 4>,
+    saved: Saved<'a, T::Product>,
+    gradients: Gradients<'a, T>,
+}
+
+impl<T: Half> BackwardRun<'_, T> {
+    fn run(
+        self,
+        device: &Device,
+        attention: Attention<T, Table>,
+        pass: Pass,
+    ) -> warploom::Result<()> {
+        let plan = pass
+            .config
+            .into_iter()
+            .fold(attention.backward(device)?, |plan, config| {
+                plan.with_config(config)
+            });
+        let plan = if pass.in_any_order {
+            plan.in_any_order()
+        } else {
+            plan
+        };
+        plan.run(
+            self.stream,
+            self.batch,
+            self.table,
+            self.saved,
+            self.gradients,
+        )
+    }
+}
+
+macro_rules! trained {
+    ($($ty:ty),*) => {$(
+        impl Input for $ty {
+            fn backward(device: &Device, attention: Attention<Self, Table>, pass: Pass, run: BackwardRun<Self>) -> warploom::Result<()> {
+                run.run(device, attention, pass)
+            }
+        }
+    )*};
+}
+
+trained!(bf16, f16);
+impl Input for f32 {}
+impl Input for e4m3 {}
 
 pub const SEED: u64 = 0x1234_5678_9abc_def0;
 
@@ -236,6 +305,7 @@ impl Case {
             has_sinks: false,
             has_scales: false,
             is_latent: false,
+            block_mask: None,
             config: None,
             backward: None,
             change: None,
@@ -260,6 +330,18 @@ impl Case {
         }
     }
 
+    /// Whether the block-sparse mask hides the score at a sequence, a K/V head, a query and a key.
+    fn hides_block(&self, [sequence, head, query, key]: [usize; 4]) -> bool {
+        self.block_mask.as_ref().is_some_and(|(shape, states)| {
+            let at = [sequence, head, query / MASK_BLOCK, key / MASK_BLOCK];
+            let index = at
+                .iter()
+                .zip(shape)
+                .fold(0, |index, (at, extent)| index * extent + at % extent);
+            states[index] == 0
+        })
+    }
+
     /// The same with its gradients too.
     pub fn trained(self) -> Self {
         Self {
@@ -268,7 +350,7 @@ impl Case {
         }
     }
 
-    pub fn attention<T: Half>(&self) -> Attention<T> {
+    pub fn attention<T: Float + Factor<Product: Float>>(&self) -> Attention<T> {
         let attention = Attention::new(self.heads[0], self.sizes[0])
             .kv_heads(self.heads[1])
             .value_size(self.sizes[1]);
@@ -282,7 +364,7 @@ impl Case {
         self.run_as::<bf16, bf16>(device, self.attention().inputs())
     }
 
-    pub fn run_as<T: Half, C: Float>(
+    pub fn run_as<T: Input, C: Float>(
         &self,
         device: &Device,
         attention: Attention<T, Table>,
@@ -322,8 +404,8 @@ impl Case {
         });
         let (queries, keys) = (queries?, keys?);
 
-        let [q, d_out] =
-            sizes.map(|size| queries.random::<T>(stream, queries.shape(heads, size), self, rng));
+        let q = queries.random::<T>(stream, queries.shape(heads, sizes[0]), self, rng);
+        let d_out = queries.random::<T::Product>(stream, queries.shape(heads, sizes[1]), self, rng);
         let [k, v] =
             sizes.map(|size| keys.random::<C>(stream, keys.shape(kv_heads, size), self, rng));
         let sinks = Array::<f32, 1>::random(stream, [heads], Lie::Sparse, 4.0, rng);
@@ -336,7 +418,7 @@ impl Case {
             most_keys,
         ];
         let table = Array::<f32, 4>::random(stream, tabled, Lie::Dense, 2.0, rng);
-        let mut out = Array::<T, 4>::poisoned(stream, d_out.shape, lie);
+        let mut out = Array::<T::Product, 4>::poisoned(stream, d_out.shape, lie);
         let mut logarithms =
             Array::<f32, 3>::poisoned(stream, [q.shape[0], heads, q.shape[1]], lie);
 
@@ -344,9 +426,19 @@ impl Case {
             true => Batch::latent(q.view(), k.view()),
             false => Batch::new(q.view(), k.view(), v.view()),
         };
-        let mut batch = self.described(batch, [&queries, &keys], &sinks);
+        let states = self
+            .block_mask
+            .as_ref()
+            .map(|(shape, states)| stream.upload(states, *shape));
+        let states = states.transpose()?;
+        let mut batch = self.described(batch, [&queries, &keys], &sinks, states.as_ref());
         if self.has_scales {
             batch = batch.scales(scales[0].view(), scales[1].view());
+        }
+        // 8-bit queries have the values' scales.
+        let has_query_scales = self.has_scales && size_of::<T>() == 1;
+        if has_query_scales {
+            batch = batch.query_scales(scales[1].view());
         }
         let plan = self
             .config
@@ -363,7 +455,15 @@ impl Case {
 
         let each_head = |work: &mut dyn FnMut([usize; 2], Reference)| {
             for [sequence, head] in coordinates([self.lengths.len(), heads]) {
-                let q = |query| q.values[queries.row(q.shape, [sequence, query, head])].to_vec();
+                let scale = if has_query_scales {
+                    scales[1].values[head / group]
+                } else {
+                    1.0
+                };
+                let q = |query| {
+                    let stored = &q.values[queries.row(q.shape, [sequence, query, head])];
+                    stored.iter().map(|x| x * scale).collect()
+                };
                 let v = if self.is_latent { &k } else { &v };
                 let caches = [(&k, &scales[0], sizes[0]), (v, &scales[1], sizes[1])];
                 let [k, v] = caches.map(|(cache, scales, size)| {
@@ -386,6 +486,9 @@ impl Case {
                     ((sequence * heads + head) * most_queries + query) * most_keys + key
                 };
                 let change = |score, at: [usize; 2]| {
+                    if self.hides_block([sequence, head / group, at[0], at[1]]) {
+                        return [f64::NEG_INFINITY, 1.0];
+                    }
                     self.change.map_or([score, 1.0], |change| {
                         change(
                             score,
@@ -424,7 +527,12 @@ impl Case {
                 answers.0.0[queries.row(out.shape, at)].copy_from_slice(&sum.expected());
                 answers.1.0[logarithm(at)] = Expected {
                     value,
-                    slack: 1e-4f64.max(1e-6 * value.abs()),
+                    // Tensor cores keep 14 bits of a sum of 8-bit products.
+                    slack: if size_of::<T>() == 1 {
+                        4e-3
+                    } else {
+                        1e-4f64.max(1e-6 * value.abs())
+                    },
                 };
             }
         });
@@ -432,11 +540,7 @@ impl Case {
         let log_sum_exps = answers
             .1
             .check(stream, &logarithms, "the log-sum-exp", self);
-        let Some(Pass {
-            in_any_order,
-            config,
-        }) = self.backward
-        else {
+        let Some(pass @ Pass { bias, .. }) = self.backward else {
             return Ok(vec![outputs]);
         };
 
@@ -446,27 +550,28 @@ impl Case {
         });
         let [mut dq, mut dk, mut dv] =
             [q.shape, k.shape, v.shape].map(|shape| Array::<T, 4>::poisoned(stream, shape, lie));
-        let plan = config
-            .into_iter()
-            .fold(attention.backward(device)?, |plan, config| {
-                plan.with_config(config)
-            });
-        if in_any_order {
-            plan.in_any_order()
-        } else {
-            plan
+        let mut d_sinks = Array::<f32, 1>::poisoned(stream, [heads], lie);
+        let mut d_bias = bias.map(|is_summed| {
+            let [sequences, heads] =
+                [0, 1].map(|axis| if is_summed[axis] { 1 } else { tabled[axis] });
+            Array::<f32, 4>::poisoned(stream, [sequences, heads, most_queries, most_keys], lie)
+        });
+        let mut gradients = Gradients::new(dq.view_mut(), dk.view_mut(), dv.view_mut());
+        if self.has_sinks {
+            gradients = gradients.sinks(d_sinks.view_mut());
         }
-        .run(
+        if let Some(d_bias) = &mut d_bias {
+            gradients = gradients.bias(d_bias.view_mut());
+        }
+        let batch = Batch::new(q.view(), k.view(), v.view());
+        let run = BackwardRun {
             stream,
-            self.described(
-                Batch::new(q.view(), k.view(), v.view()),
-                [&queries, &keys],
-                &sinks,
-            ),
-            table.view(),
-            Saved::new(out.view(), logarithms.view(), d_out.view()),
-            Gradients::new(dq.view_mut(), dk.view_mut(), dv.view_mut()),
-        )?;
+            batch: self.described(batch, [&queries, &keys], &sinks, states.as_ref()),
+            table: table.view(),
+            saved: Saved::new(out.view(), logarithms.view(), d_out.view()),
+            gradients,
+        };
+        T::backward(device, attention, pass, run)?;
 
         let unused = if self.storage[1] == Storage::Padded {
             0.0
@@ -481,6 +586,9 @@ impl Case {
             ],
             Vec::new(),
         );
+        let mut sink_sums = vec![Sum::new::<f32>(1); heads];
+        let mut bias_sums =
+            vec![Sum::new::<f32>(1); d_bias.as_ref().map_or(0, |d_bias| d_bias.values.len())];
         each_head(&mut |[sequence, head], reference| {
             let row = |query| queries.row(out.shape, [sequence, query, head]);
             // A large log-sum-exp has lost its last bits, even in `f64`. Scores less their level
@@ -516,7 +624,21 @@ impl Case {
                 d_out: &|query| d_out.values[row(query)].to_vec(),
                 log_sum_exp: &|query| small[query],
             };
-            for query in 0..reference.lengths[0] {
+            for (query, level) in levels.iter().enumerate() {
+                let sink = reference.sink - level;
+                Reference { sink, ..reference }.add_sink_gradient(
+                    given,
+                    query,
+                    &mut sink_sums[head],
+                );
+                if let Some(Array {
+                    shape: [sequences, heads, ..],
+                    ..
+                }) = &d_bias
+                {
+                    let row = (sequence % sequences * heads + head % heads) * most_queries + query;
+                    reference.add_score_gradients(given, query, &mut bias_sums[row * most_keys..]);
+                }
                 let sum = reference.query_gradient::<T>(given, query);
                 answers[0].0[queries.row(q.shape, [sequence, query, head])]
                     .copy_from_slice(&sum.expected());
@@ -535,6 +657,13 @@ impl Case {
                 }
             }
         });
+        let answer = |sums: Vec<Sum>| Answer(sums.iter().flat_map(Sum::expected).collect());
+        if self.has_sinks {
+            answer(sink_sums).check(stream, &d_sinks, "the sinks' gradient", self);
+        }
+        if let Some(d_bias) = &d_bias {
+            answer(bias_sums).check(stream, d_bias, "the bias's gradient", self);
+        }
         let gradients = answers
             .into_iter()
             .zip([(dq, "dq"), (dk, "dk"), (dv, "dv")]);
@@ -543,12 +672,14 @@ impl Case {
         Ok([outputs].into_iter().chain(gradients).collect())
     }
 
-    fn described<'a, T: Half, C: Float>(
+    fn described<'a, T: Float, C: Float>(
         &self,
         batch: Batch<'a, T, C>,
         [queries, keys]: [&'a Placement; 2],
         sinks: &'a Array<f32, 1>,
+        states: Option<&'a Tensor<u8, 4>>,
     ) -> Batch<'a, T, C> {
+        let batch = states.into_iter().fold(batch, Batch::block_mask);
         let batch = if self.has_sinks {
             batch.sinks(sinks.view())
         } else {

@@ -57,6 +57,7 @@ fn keys_that_the_mask_hides_from_all_may_be_nan(device: &Device) -> Outcome {
             Mask::window(Align::BottomRight, 5, 0),
             Some(Pass {
                 in_any_order: true,
+                bias: None,
                 config,
             }),
         );

@@ -206,7 +206,7 @@ fn latent_attention_is_right(device: &Device) -> Outcome {
     latent(5, &[[1, 40], [15, 35]], Storage::Packed).run(device)?;
     let case = Case {
         has_scales: true,
-        ..latent(3, &[[2, 70]], Storage::Dense)
+        ..latent(30, &[[2, 170]], Storage::Dense)
     };
     case.run_as::<f16, e4m3>(device, case.attention().inputs())?;
     // Narrow heads may be latent too.

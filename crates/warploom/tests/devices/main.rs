@@ -8,6 +8,8 @@ mod attention_edges;
 mod attention_plans;
 mod attention_rotary;
 mod attention_serving;
+mod attention_sparse;
+mod attention_types;
 mod block;
 mod chains;
 mod conv;
@@ -73,6 +75,8 @@ fn main() -> std::process::ExitCode {
         attention_plans::add,
         attention_rotary::add,
         attention_serving::add,
+        attention_sparse::add,
+        attention_types::add,
         extremes::add,
     ]
     .iter()

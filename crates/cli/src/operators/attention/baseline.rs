@@ -13,7 +13,10 @@ const SUGGESTIONS: usize = 8;
 const LARGEST_HEAD: usize = 256;
 
 pub(super) fn cudnn(attention: &Attention, stream: &Stream) -> Result<Baseline> {
-    if attention.cache_type() != attention.ty {
+    if attention.cache_type() != attention.ty
+        || attention.ty.bytes() != 2
+        || attention.sparsity.is_some()
+    {
         return Ok(Baseline::None);
     }
     let cache = attention.cache();

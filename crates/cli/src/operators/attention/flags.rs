@@ -1,5 +1,6 @@
 //! Attention's flags.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -61,6 +62,9 @@ pub struct Sizes {
     /// Add a sequence of so many new tokens; all queries are then packed, and causal as in decoding
     #[arg(long, value_name = "TOKENS", requires = "page")]
     chunk: Option<usize>,
+    /// A block-sparse mask keeps one in so many blocks of 128 × 128 scores, along diagonals
+    #[arg(long, value_name = "BLOCKS", conflicts_with = "page")]
+    sparsity: Option<NonZeroUsize>,
     /// A query's bits depend on nothing else in the batch
     #[arg(long)]
     batch_invariant: bool,
@@ -146,6 +150,11 @@ pub(super) fn from_sizes(sizes: Sizes, setting: Setting) -> Result<Attention> {
             page.is_none() && !fp8_cache && !sizes.latent,
             "the backward pass takes no paged or 8-bit cache, and no latent one"
         );
+        ensure!(
+            setting.dtype.ty().bytes() == 2,
+            "the backward pass takes bf16 or f16, not {}",
+            setting.dtype
+        );
         Pass::Backward {
             in_any_order: sizes.any_order,
         }
@@ -182,6 +191,7 @@ pub(super) fn from_sizes(sizes: Sizes, setting: Setting) -> Result<Attention> {
         shapes,
         mask,
         scores: Scores::default(),
+        sparsity: sizes.sparsity.map(NonZeroUsize::get),
         is_batch_invariant: sizes.batch_invariant,
         pass,
     })
@@ -264,6 +274,7 @@ pub(super) fn from_files(paths: Paths, files: &mut Files) -> Result<Attention> {
         shapes,
         mask,
         scores,
+        sparsity: None,
         is_batch_invariant: false,
         pass: PLAIN,
     })

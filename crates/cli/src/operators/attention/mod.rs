@@ -10,23 +10,23 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use warploom::lang::ir::Type;
-use warploom::lang::{Distribution, Target};
-use warploom::ops::attention::{Align, BackwardConfig, Mask};
+use warploom::lang::{Distribution, Target, bf16, e4m3, f16};
+use warploom::ops::attention::{Align, BackwardConfig, MASK_BLOCK, Mask};
 use warploom::{Device, Stream};
 
 use self::pages::Pages;
 use crate::array::{Operands, Spec};
 use crate::bench::{Baseline, Samples, Values};
-use crate::dtype::HALVES;
+use crate::dtype::{Dtype, product};
 use crate::entry::Entry;
 use crate::plan::Plan;
-use crate::problem::{Fill, NORMAL, Problem, Tensors};
+use crate::problem::{Fill, MAX_ERROR, NORMAL, Problem, Tensors};
 
 pub fn entry() -> Entry {
     Entry::new(
         "attention",
         "softmax(scale · q·kᵀ) · v",
-        HALVES,
+        &[Dtype::BF16, Dtype::F16, Dtype::F32, Dtype::E4M3],
         flags::from_sizes,
     )
     .runs(flags::from_files)
@@ -51,6 +51,8 @@ struct Attention {
     shapes: [[usize; 4]; 3],
     mask: Mask,
     scores: Scores,
+    /// A block-sparse mask, which is the last input, keeps one in so many blocks of each row.
+    sparsity: Option<usize>,
     is_batch_invariant: bool,
     pass: Pass,
 }
@@ -90,6 +92,11 @@ const DENSE: Cache = Cache {
     is_latent: false,
 };
 const PLAIN: Pass = Pass::Forward(DENSE);
+
+/// Whether a benchmark's block-sparse mask keeps the block at a row and a column.
+fn keeps_block(sparsity: Option<usize>, [row, column]: [usize; 2]) -> bool {
+    sparsity.is_none_or(|period| row % period == column % period)
+}
 
 impl Attention {
     fn cache(&self) -> Cache {
@@ -158,8 +165,8 @@ impl Problem for Attention {
         if let Some(pages) = self.cache().pages {
             tensors = pages.add_inputs(tensors);
         }
-        Ok(match self.pass {
-            Pass::Forward { .. } => tensors.output(ty, &out),
+        let tensors = match self.pass {
+            Pass::Forward(_) => tensors.output(product(ty), &out),
             Pass::Backward { .. } => tensors
                 .input(ty, &out, Fill::Derived)
                 .input(ty, &out, NORMAL)
@@ -167,11 +174,28 @@ impl Problem for Attention {
                 .output(ty, &q)
                 .output(ty, &k)
                 .output(ty, &v),
-        })
+        };
+        let [rows, columns] = [0, 1].map(|side| self.shapes[side][1].div_ceil(MASK_BLOCK));
+        let sparsity = self.sparsity;
+        let state =
+            move |index| f64::from(keeps_block(sparsity, [index / columns, index % columns]));
+        Ok(tensors.input_if(
+            sparsity.is_some(),
+            Type::U8,
+            &[1, 1, rows, columns],
+            Fill::Computed(Arc::new(state)),
+        ))
     }
 
     fn plan(&self, device: &Device) -> Result<Plan> {
-        with_type!(self.ty, T in halves => plan::of::<T>(self, device))
+        match self.pass {
+            Pass::Forward(_) => with_type!(self.ty, T in [bf16, f16, f32, e4m3] => {
+                with_type!(self.cache_type(), C in [T, e4m3] => plan::forward::<T, C>(self, device))
+            }),
+            Pass::Backward { in_any_order } => {
+                with_type!(self.ty, T in halves => plan::backward::<T>(self, device, in_any_order))
+            }
+        }
     }
 
     fn derive(&self, device: &Device, stream: &Stream, operands: Operands) -> Result<()> {
@@ -182,7 +206,7 @@ impl Problem for Attention {
     }
 
     fn expected(&self, inputs: &[Values]) -> Result<Vec<Samples>> {
-        with_type!(self.ty, T in halves => Ok(reference::expected::<T>(self, inputs)))
+        with_type!(self.ty, T in [bf16, f16, f32, e4m3] => Ok(reference::expected::<T>(self, inputs)))
     }
 
     /// Of the keys and values only those that are seen, and of a page table nothing.
@@ -214,7 +238,8 @@ impl Problem for Attention {
             Some(_) => queries.min(keys).powi(2) / 2.0,
             None => 0.0,
         };
-        let scores = self.total(|queries, keys| queries * keys - hidden(queries, keys));
+        let scores = self.total(|queries, keys| queries * keys - hidden(queries, keys))
+            / self.sparsity.unwrap_or(1) as f64;
         let columns = match self.pass {
             Pass::Forward(_) => size + value_size,
             Pass::Backward { .. } => 3.0 * size + 2.0 * value_size,
@@ -223,8 +248,26 @@ impl Problem for Attention {
         (queries * heads > 64.0 * kv_heads).then_some(2.0 * scores * heads * columns)
     }
 
-    fn baseline(&self, _: &Device, stream: &warploom::cuda::Stream) -> Result<Baseline> {
+    fn baseline(&self, device: &Device, stream: &warploom::cuda::Stream) -> Result<Baseline> {
+        if self
+            .cache()
+            .pages
+            .is_some_and(|pages| pages.offsets.is_some())
+        {
+            return with_type!(self.ty, T in [bf16, f16, f32, e4m3] => {
+                with_type!(self.cache_type(), C in [T, e4m3] => plan::apart::<T, C>(self, device))
+            });
+        }
         baseline::cudnn(self, stream)
+    }
+
+    /// Probabilities in `e4m3` are each off by 2.5% on average.
+    fn max_error(&self) -> f64 {
+        if self.ty == Type::E4M3 {
+            4e-2
+        } else {
+            MAX_ERROR
+        }
     }
 
     fn footprint(&self, tensors: &Tensors) -> usize {

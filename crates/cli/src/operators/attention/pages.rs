@@ -31,7 +31,7 @@ pub(super) struct Layout {
     pub(super) keys: [usize; 2],
     /// The keys that a row of the table has room for.
     pub(super) capacity: usize,
-    /// The tokens of one more sequence, all of which are new.
+    /// The tokens of one more sequence, the last, all of which are new.
     pub(super) chunk: Option<usize>,
 }
 
@@ -61,8 +61,8 @@ impl Pages {
         let keys = |index| (most as f64 * (fewest as f64 / most as f64).powf(share(index))).round();
         let mut lengths =
             Vec::from_iter((0..sequences).map(|index| [queries, keys(index) as usize]));
-        lengths.extend(chunk.map(|tokens| [tokens; 2]));
         rng.shuffle(&mut lengths);
+        lengths.extend(chunk.map(|tokens| [tokens; 2]));
 
         let count = lengths.iter().map(|[_, keys]| keys.div_ceil(size)).sum();
         let mut free = Vec::from_iter(0..count);

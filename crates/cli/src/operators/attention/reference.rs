@@ -1,9 +1,10 @@
 //! What a benchmark of attention should give, for whole heads of some tokens.
 
-use warploom::lang::Half;
+use warploom::lang::Float;
+use warploom::ops::attention::MASK_BLOCK;
 use warploom::ops::attention::reference::{Given, Reference, Sum};
 
-use super::{Attention, Cache, Pass};
+use super::{Attention, Cache, Pass, keeps_block};
 use crate::bench::{Samples, Values};
 use crate::parallel;
 use crate::shape::unravel;
@@ -46,7 +47,7 @@ fn sampled<const N: usize>(
 }
 
 /// The gradients are those for the output and the log-sum-exp that the device has.
-pub(super) fn expected<T: Half>(problem: &Attention, inputs: &[Values]) -> Vec<Samples> {
+pub(super) fn expected<T: Float>(problem: &Attention, inputs: &[Values]) -> Vec<Samples> {
     let [
         [_, queries, heads, size],
         [_, keys, kv_heads, _],
@@ -98,8 +99,19 @@ pub(super) fn expected<T: Half>(problem: &Attention, inputs: &[Values]) -> Vec<S
             d_out: &of_queries(4, out_shape),
             log_sum_exp: &log_sum_exp,
         };
+        let change = |score, at: [usize; 2]| match keeps_block(
+            problem.sparsity,
+            at.map(|at| at / MASK_BLOCK),
+        ) {
+            true => [score, 1.0],
+            false => [f64::NEG_INFINITY, 1.0],
+        };
+        let plain = Reference::new([&q, &k, &v], lengths, [size, value_size], problem.mask);
         work(
-            Reference::new([&q, &k, &v], lengths, [size, value_size], problem.mask),
+            Reference {
+                change: &change,
+                ..plain
+            },
             &given,
         );
     };

@@ -4,18 +4,24 @@
 //! The rates are an H100's. They only rank the few kernels of one layer, so on another GPU it is
 //! their ratios that count.
 
-use super::Model;
+use warploom_runtime::lang::ir::Type;
+
 use super::forward::MAX_BALANCED_ROWS;
 use super::resources::MAX_BLOCKS_PER_SM;
+use super::{FALLBACK, Model};
 use crate::attention::batch::Sizes;
 use crate::attention::config::MAX_SPLITS;
-use crate::attention::kernels::{mma_dim, producers, tma_box_rows};
+use crate::attention::kernels::{Producers, mma_dim};
 use crate::attention::{Align, Config, Tier};
 
 /// The bytes that a multiprocessor can take from the L2 cache in a cycle.
 const L2_BYTES_PER_CYCLE: f64 = 48.0;
+/// And from memory, while all do.
+const MEMORY_BYTES_PER_CYCLE: f64 = 13.0;
 /// The cycles that a producer takes to look a page up and to issue its TMA loads.
 const PAGE_CYCLES: f64 = 400.0;
+/// How many times as long as TMA's loads those of producers that convert take.
+const CONVERSION_SLOWDOWN: f64 = 3.0;
 /// The cycles of the combine kernel, which are mostly its launch and the latency of its loads.
 const COMBINE_CYCLES: f64 = 4000.0;
 /// A tile's prologue and epilogue take as long as so many more keys.
@@ -29,13 +35,15 @@ const SATURATING_SHARE: f64 = 0.8;
 /// the mainloop hides. Their peak is 4,096 by `wgmma`.
 fn operations_per_cycle(config: Config) -> f64 {
     match config.tier {
-        Tier::Hopper { .. } if config.split_values => 3200.0,
+        Tier::Hopper { .. } if config.split_values => 3600.0,
         Tier::Hopper { warpgroups: 3, .. } => 4000.0,
         Tier::Hopper { warpgroups: 4, .. } => 3500.0,
         Tier::Hopper { .. } => 3600.0,
+        // Warps that split the values all do the softmax of all the scores.
+        Tier::Portable { .. } if config.split_values => 780.0,
         // A warp with 16 rows uses each fragment of K and V that it loads only once.
         Tier::Portable { .. } if config.warp_tile()[0] == 16 => 1400.0,
-        Tier::Portable { .. } => 1650.0,
+        _ => 1650.0,
     }
 }
 
@@ -79,16 +87,47 @@ impl Model<'_> {
         } else {
             (exact_waves.ceil(), (kv_tiles.ceil() / splits).ceil())
         };
-        let mainloop =
-            waves * (iterations + PROLOGUE_KEYS / block_n) * self.iteration_cycles(config);
+        // Blocks of one warp are so many to a multiprocessor that they hide one another's.
+        let prologue = if config == FALLBACK {
+            1.0
+        } else {
+            PROLOGUE_KEYS / block_n
+        };
+        let mainloop = waves * (iterations + prologue) * self.iteration_cycles(config);
         let combine = if splits > 1.0 { COMBINE_CYCLES } else { 0.0 };
         Estimate {
             config: config.with_splits(splits as u32),
-            cycles: (mainloop + combine).round() as u64,
+            cycles: (mainloop + combine + self.preparation_cycles(config, sizes)).round() as u64,
             fills_last_wave: exact_waves - (waves - 1.0) > SATURATING_SHARE,
             waves: tiles / sms,
             keys,
         }
+    }
+
+    /// Those of the kernel that splits `f32` keys and values, or transposes 8-bit values.
+    fn preparation_cycles(&self, config: Config, sizes: Sizes) -> f64 {
+        let [key_size, value_size] = self.layer.head_dims;
+        let bytes = match self.layer.input {
+            Type::F32 if config.is_hopper() => 10 * (key_size + value_size),
+            Type::E4M3 if config.is_hopper() => 2 * value_size,
+            _ => return 0.0,
+        };
+        let heads = sizes.sequences as f64 * sizes.keys as f64 * self.layer.kv_heads as f64;
+        COMBINE_CYCLES + heads * bytes as f64 / (f64::from(self.sms) * MEMORY_BYTES_PER_CYCLE)
+    }
+
+    /// Whether a batch takes fewer instructions without tensor cores than in tiles of one warp.
+    pub(super) fn suits_simt(&self, sizes: Sizes) -> bool {
+        let keys = self.mean_visible_keys(sizes, 1.0);
+        let columns = self.layer.head_dims[0]
+            .max(self.layer.head_dims[1])
+            .next_power_of_two() as f64;
+        let rows = sizes.queries as f64 * f64::from(self.layer.group());
+        // A warp has 256 columns of some rows.
+        let simt = rows * columns / 256.0 * (200.0 + 70.0 * keys);
+        let tiled = (rows / 16.0).ceil() * (900.0 + keys * columns / 4.0);
+        let has_many_heads = sizes.sequences * self.layer.kv_heads >= 4 * self.sms as usize;
+        has_many_heads && keys <= 16.0 && simt < tiled
     }
 
     /// The cycles that one K/V tile takes.
@@ -96,17 +135,22 @@ impl Model<'_> {
         let [block_m, block_n] = config.tile;
         let kv_elements =
             f64::from(block_n * self.layer.head_dims.map(mma_dim).iter().sum::<u32>());
-        let mma = 2.0 * f64::from(block_m) * kv_elements / operations_per_cycle(config);
+        let products = match self.layer.input {
+            Type::F32 => 6.0,
+            Type::E4M3 if config.is_hopper() => 0.7,
+            _ => 1.0,
+        };
+        let mma = products * 2.0 * f64::from(block_m) * kv_elements / operations_per_cycle(config);
         let loads =
             2.0 * f64::from(block_n * self.loaded_columns(config, mma_dim)) / L2_BYTES_PER_CYCLE;
-        let tma_boxes = match self.flags.page_size {
-            Some(page) if config.is_hopper() => {
-                block_n / tma_box_rows(page, block_n) / producers(self.flags, block_n)
-            }
-            _ => 0,
+        let producers = Producers::new(self.layer, self.flags, block_n);
+        let producing = match config.is_hopper() {
+            true if producers.converts => loads * CONVERSION_SLOWDOWN,
+            true if self.flags.page_size.is_some() => PAGE_CYCLES * f64::from(producers.boxes),
+            _ => 0.0,
         };
         // The MMAs and the loads overlap, but not wholly where they take about as long.
-        mma.hypot(loads).max(PAGE_CYCLES * f64::from(tma_boxes))
+        mma.hypot(loads).max(producing)
     }
 
     /// Splits fill the device once, while each keeps a few K/V tiles.

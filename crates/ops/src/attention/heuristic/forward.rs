@@ -1,5 +1,7 @@
 //! The configurations of the forward pass.
 
+use warploom_runtime::lang::ir::Type;
+
 use super::{FALLBACK, Mainloop, Model, distinct};
 use crate::attention::Config;
 use crate::attention::batch::{BatchFlags, Sizes};
@@ -14,6 +16,12 @@ const FEW_KEYS: f64 = 256.0;
 /// has fewer.
 pub(super) const MAX_BALANCED_ROWS: usize = 512;
 
+/// The most slots of a batch's caches that are copied to the workspace for Hopper's kernel.
+const MAX_COPIED_TOKENS: usize = 1 << 20;
+
+/// The most that a decode's stages hold. With more on its way, the memory is slower.
+const RING_BYTES: u32 = 64 << 10;
+
 /// How a [balanced](Config::balanced) launch divides a batch.
 #[derive(Clone, Copy)]
 pub(in crate::attention) struct Parts {
@@ -27,6 +35,13 @@ impl Model<'_> {
     /// The default: the member of the [kernel set](Self::forward_set) with the fewest cycles, on the
     /// schedule that suits the batch.
     pub(in crate::attention) fn forward(&self, sizes: Sizes) -> Config {
+        // Packed queries may be much longer than their mean.
+        if !self.flags.varlen_q
+            && self.suits_simt(sizes)
+            && self.fits(Mainloop::Forward, Config::SIMT)
+        {
+            return Config::SIMT;
+        }
         let best = self.fastest(sizes, |_| true);
         if !self.may_balance() {
             return best;
@@ -59,7 +74,8 @@ impl Model<'_> {
         let is_decode =
             best.packs_gqa() && !self.flags.varlen_q && (rows <= most_rows || sizes.queries == 1);
         // Hopper's kernel has no other way to share a sequence's keys.
-        let needs_balance = self.flags.has_key_lengths || best.is_hopper();
+        // Equal splits of a single sequence are balanced already.
+        let needs_balance = self.flags.has_key_lengths && sizes.sequences > 1 || best.is_hopper();
         if is_decode && needs_balance && !has_few_keys && !self.layer.is_batch_invariant {
             best.into_balanced()
         } else {
@@ -69,7 +85,9 @@ impl Model<'_> {
 
     /// Whether there are registers for a balanced schedule. Products by multiply-adds leave none.
     fn may_balance(&self) -> bool {
-        self.target.has_mma(self.layer.element)
+        self.layer.element != Type::F32
+            && self.target.has_mma(self.layer.element)
+            && !self.flags.has_block_mask
             && self.has_spare_registers(Mainloop::Forward, self.short())
     }
 
@@ -79,11 +97,14 @@ impl Model<'_> {
     }
 
     fn is_for_prefill(&self, config: Config) -> bool {
-        config.tile[0] >= 64
-            || self
-                .forward_set()
-                .iter()
-                .all(|other| other.tile[0] <= config.tile[0])
+        let may_follow = |config: &Config| !config.is_hopper() || !self.prepares_kv();
+        let tallest = self
+            .forward_set()
+            .into_iter()
+            .filter(may_follow)
+            .map(|other| other.tile[0])
+            .max();
+        may_follow(&config) && config.tile[0] >= tallest.unwrap_or(0).min(64)
     }
 
     /// The tile for the steps of decode among packed queries.
@@ -123,10 +144,13 @@ impl Model<'_> {
     fn fastest(&self, sizes: Sizes, allowed: impl Fn(Config) -> bool) -> Config {
         let exclusive = self.exclusive_decode();
         let one_warp = self.one_warp();
-        let members = self
-            .forward_set()
-            .into_iter()
-            .filter(|&config| allowed(config));
+        // A copy of a cache has room for all its tokens, however few are in use.
+        let may_copy = !self.flags.has_key_lengths
+            || sizes.sequences.saturating_mul(sizes.keys) <= MAX_COPIED_TOKENS;
+        let is_allowed = |config: &Config| {
+            allowed(*config) && (may_copy || !config.is_hopper() || !self.prepares_kv())
+        };
+        let members = self.forward_set().into_iter().filter(is_allowed);
         let estimates = members.filter_map(|config| {
             let estimate = self.estimate(config, sizes);
             let is_exclusive = Some(config) == exclusive;
@@ -179,7 +203,12 @@ impl Model<'_> {
                 (self.may_balance() && is_balanced(config)).then(|| config.into_balanced());
             [config, config.with_splits(2)].into_iter().chain(balanced)
         };
-        let all = self.forward_set().into_iter().flat_map(schedules);
+        let simt = (!self.flags.varlen_q).then_some(Config::SIMT);
+        let all = self
+            .forward_set()
+            .into_iter()
+            .flat_map(schedules)
+            .chain(simt);
         all.filter(|&config| self.fits(Mainloop::Forward, config))
             .collect()
     }
@@ -281,9 +310,10 @@ impl Model<'_> {
                 )
             }
         };
-        // As many stages as let two blocks share a multiprocessor, which then has no room for a
-        // third.
-        let paired = (2..=8)
+        // As many stages as are of use, while two blocks share a multiprocessor.
+        let element = self.flags.fp8_cache.unwrap_or(self.layer.element);
+        let stage_bytes = 64 * self.layer.head_dims.iter().sum::<usize>() as u32 * element.bytes();
+        let paired = (2..=(RING_BYTES / stage_bytes).clamp(3, 8))
             .rev()
             .map(|stages| new(64, stages))
             .filter(|&config| self.blocks_per_sm(config) > 1);
@@ -321,7 +351,7 @@ impl Model<'_> {
         } else {
             self.trials(Mainloop::Forward)
         };
-        if self.layer.has_wide_values() {
+        if self.layer.has_wide_values() || default == Config::SIMT {
             others.extend(self.forward_set());
         }
         let scheduled = |config: Config| {

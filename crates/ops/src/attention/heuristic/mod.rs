@@ -14,9 +14,10 @@ pub(super) use forward::Parts;
 pub(super) use resources::Mainloop;
 use warploom_runtime::Device;
 use warploom_runtime::lang::Target;
+use warploom_runtime::lang::ir::Type;
 
-use super::batch::BatchFlags;
-use super::problem::Layer;
+use super::batch::{BatchFlags, Sizes};
+use super::layer::Layer;
 use super::{BackwardConfig, Config};
 
 /// The smallest kernel, for when no other fits.
@@ -41,9 +42,46 @@ impl<'a> Model<'a> {
         }
     }
 
-    /// The default of the backward pass, which depends on no sizes: for each kernel the largest
-    /// tile that fits.
-    pub(super) fn backward(&self) -> BackwardConfig {
+    /// The default of the backward pass.
+    pub(super) fn backward(&self, sizes: Sizes) -> BackwardConfig {
+        let [largest, narrow_dq, narrow, simt] = self.backward_defaults();
+        let has_many_heads = sizes.sequences * self.layer.heads >= 4 * self.sms as usize;
+        let rows = sizes.queries * self.layer.group() as usize;
+        match (sizes.queries, sizes.keys) {
+            _ if !has_many_heads => largest,
+            (_, ..=64) if rows <= 8 => simt,
+            (..=32, ..=32) => narrow,
+            (..=32, _) => narrow_dq,
+            _ => largest,
+        }
+    }
+
+    /// The largest tiles; then for many short sequences one warp's tile for dQ, the same for both
+    /// kernels, and no tiles at all.
+    pub(super) fn backward_defaults(&self) -> [BackwardConfig; 4] {
+        let largest = self.largest_backward();
+        let both = |config| {
+            let fits = |mainloop| self.is_spill_free(mainloop, config);
+            let both = BackwardConfig {
+                keys: config,
+                queries: Some(config),
+            };
+            if fits(Mainloop::Dq) && fits(Mainloop::DkDv { adds_dq: false }) {
+                both
+            } else {
+                largest
+            }
+        };
+        let narrow = both(FALLBACK);
+        let narrow_dq = BackwardConfig {
+            keys: largest.keys,
+            ..narrow
+        };
+        [largest, narrow_dq, narrow, both(Config::SIMT)]
+    }
+
+    /// For each kernel the largest tile that fits.
+    fn largest_backward(&self) -> BackwardConfig {
         let best = |mainloop| {
             let hopper = self.first_fit(mainloop, self.hoppers(mainloop, 2, &[128, 64, 32]));
             hopper
@@ -84,9 +122,13 @@ impl<'a> Model<'a> {
         if !self.suits_hopper() {
             return Vec::new();
         }
+        // In `f32` a stage is one of a step's six planes.
+        let pipelines = match self.layer.input {
+            Type::F32 => [(8, 1), (7, 1), (6, 1), (4, 1)],
+            _ => [(4, 2), (3, 2), (2, 2), (2, 1)],
+        };
         let pipelines = |&block_n: &u32| {
-            [(4, 2), (3, 2), (2, 2), (2, 1)]
-                .map(|(stages, buffers)| Config::hopper(warpgroups, block_n, stages, buffers))
+            pipelines.map(|(stages, buffers)| Config::hopper(warpgroups, block_n, stages, buffers))
         };
         let configs = block_ns.iter().flat_map(pipelines);
         let (with_room, others): (Vec<_>, Vec<_>) =
@@ -110,9 +152,16 @@ impl<'a> Model<'a> {
     }
 
     /// The default, and then the default with each other choice for one of its kernels.
-    pub(super) fn backward_candidates(&self, in_any_order: bool) -> Vec<BackwardConfig> {
-        let default = self.backward();
+    pub(super) fn backward_candidates(
+        &self,
+        sizes: Sizes,
+        in_any_order: bool,
+    ) -> Vec<BackwardConfig> {
+        let default = self.largest_backward();
         let mut others = Vec::new();
+        if self.backward(sizes) != default {
+            others.extend(self.backward_defaults());
+        }
         if in_any_order {
             let mainloop = Mainloop::DkDv { adds_dq: true };
             let hoppers = self.hoppers(mainloop, 2, &[128, 64]);
@@ -134,7 +183,7 @@ impl<'a> Model<'a> {
                 ..default
             });
         }
-        distinct(default, others)
+        distinct(self.backward(sizes), others)
     }
 
     /// The configurations of one kernel that are worth a trial where there are many queries.

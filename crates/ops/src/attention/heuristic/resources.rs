@@ -2,12 +2,16 @@
 //! run a batch.
 
 use warploom_runtime::Result;
+use warploom_runtime::lang::ir::Type;
 use warploom_runtime::lang::{Consumers, Feature};
 
 use super::Model;
 use crate::attention::config::{Verdict, require};
-use crate::attention::kernels::{Gradients, STATS_LINE, mma_dim, smem_dim};
-use crate::attention::{Config, Tier};
+use crate::attention::kernels::{
+    Gradients, PLANES, STATS_LINE, TRANSPOSED_KEYS, is_serial, mma_dim, smem_dim,
+};
+use crate::attention::layer::Layer;
+use crate::attention::{Config, MASK_BLOCK, Tier};
 
 /// What barriers and alignment take of a block's shared memory, and the driver of each block's.
 const SHARED_OVERHEAD: u32 = 1024;
@@ -44,9 +48,26 @@ impl Model<'_> {
     fn verdict(&self, mainloop: Mainloop, config: Config) -> Verdict {
         let target = self.target;
         config.validate(target)?;
+        if self.flags.has_block_mask {
+            let divides = config
+                .tile
+                .iter()
+                .all(|&side| MASK_BLOCK.is_multiple_of(side as usize));
+            require!(
+                divides && !config.balanced && config != Config::SIMT,
+                "under a block-sparse mask, a tile's sides divide {MASK_BLOCK}, and it is not balanced"
+            );
+        }
+        if config == Config::SIMT {
+            require!(
+                !self.layer.is_batch_invariant || mainloop != Mainloop::Forward,
+                "it is not batch-invariant"
+            );
+            return Ok(());
+        }
         require!(
             !config.is_hopper() || self.suits_hopper(),
-            "it takes no 8-bit cache, no empty tensor, and only pages of 8 tokens and heads of 16 bytes, or multiples"
+            "it takes no cache of another type than `f32` or 8-bit queries, no empty tensor, and only pages of 8 tokens and heads of 16 bytes, or multiples"
         );
         let [grid_m, grid_n] = config.warp_grid();
         let shares_keys = grid_n * config.splits() > 1;
@@ -90,6 +111,18 @@ impl Model<'_> {
     }
 
     fn forward_verdict(&self, config: Config, shares_keys: bool) -> Verdict {
+        if config.is_hopper() && self.prepares_kv() {
+            let is_plain = !config.split_values && !config.balanced && config.warp_tile()[0] == 64;
+            require!(
+                is_plain,
+                "for this type it has 64 rows to a warpgroup, and neither splits the values nor is balanced"
+            );
+            require!(
+                self.layer.input == Type::F32
+                    || [32, 64, TRANSPOSED_KEYS].contains(&config.tile[1]),
+                "8-bit tiles have 32, 64 or {TRANSPOSED_KEYS} keys"
+            );
+        }
         let columns = mma_dim(self.layer.head_dims[1]);
         let unit = config.value_splits() * if config.is_hopper() { 64 } else { 16 };
         require!(
@@ -98,13 +131,27 @@ impl Model<'_> {
         );
         require!(
             config.split_values || !self.layer.has_wide_values(),
-            "values wider than 256 need `split_values`"
+            "values so wide need `split_values`"
         );
         require!(
             !config.balanced || config.packs_gqa() || self.flags.varlen_q,
             "Hopper's kernel for prefill is balanced only where queries are packed"
         );
+        let converts = config.is_hopper() && self.converts();
+        require!(
+            !converts
+                || config.mma_grid().warps() == 8
+                    && config.tile[1] <= 128
+                    && config.tile[1].is_multiple_of(32),
+            "to convert a cache it has 2 warpgroups, and 32, 64, 96 or 128 keys"
+        );
         if self.layer.is_batch_invariant {
+            let reorders_columns = self.flags.is_latent && config.split_values;
+            let adds_otherwise = converts || self.prepares_kv() || reorders_columns;
+            require!(
+                !(config.is_hopper() && adds_otherwise),
+                "for these tensors, Hopper's kernel adds in another order than a batch-invariant layer"
+            );
             let keys = self.invariant_block_n();
             require!(
                 !shares_keys && config.tile[1] == keys,
@@ -112,6 +159,16 @@ impl Model<'_> {
             );
         }
         Ok(())
+    }
+
+    /// Whether Hopper's kernel has producers that convert the cache.
+    fn converts(&self) -> bool {
+        self.flags.fp8_cache.is_some() && !self.prepares_kv()
+    }
+
+    /// Whether Hopper's kernel takes the keys or the values from the workspace.
+    pub(super) fn prepares_kv(&self) -> bool {
+        self.layer.input.bytes() != 2
     }
 
     /// The columns of each key and value that a stage holds, with heads that are `padded` so.
@@ -130,7 +187,10 @@ impl Model<'_> {
                 .flags
                 .page_size
                 .is_none_or(|page| page.is_multiple_of(8))
-            && self.flags.fp8_cache.is_none()
+            && self
+                .flags
+                .fp8_cache
+                .is_none_or(|cache| cache == self.layer.input || !self.prepares_kv())
     }
 
     /// The launches of the dK/dV kernel: one if both accumulators fit in its registers, and else
@@ -166,9 +226,15 @@ impl Model<'_> {
         let columns = match mainloop {
             // O and S. On Hopper the last tile's P lives on beside them, in 16 bits.
             Mainloop::Forward => {
-                dim_v / config.value_splits()
-                    + scores
-                    + if config.is_hopper() { scores / 2 } else { 0 }
+                let o = dim_v / config.value_splits();
+                match (self.layer.input, config.is_hopper()) {
+                    // One step's part of O or S, and the planes of P.
+                    (Type::F32, true) => o + o.max(scores) + 3 * scores / 2,
+                    (Type::F32, false) => o + 4 * scores,
+                    (_, true) if is_serial(self.layer, config) => o + scores,
+                    (input, true) => o + scores + scores * input.bytes() / 4,
+                    (_, false) => o + scores,
+                }
             }
             // dQ, S and dP.
             Mainloop::Dq => dim_qk + 2 * scores,
@@ -193,6 +259,9 @@ impl Model<'_> {
 
     /// Whether the accumulators leave enough registers for `ptxas` not to spill.
     pub(super) fn has_spare_registers(&self, mainloop: Mainloop, config: Config) -> bool {
+        if config == Config::SIMT {
+            return true;
+        }
         let addressing = match (config.is_hopper(), mainloop) {
             (true, Mainloop::Forward | Mainloop::Dq) => 32,
             (true, Mainloop::DkDv { .. }) => 48,
@@ -201,20 +270,28 @@ impl Model<'_> {
             (false, _) if self.layer.head_dims.iter().sum::<usize>() > 384 => 64,
             (false, _) => 56,
         };
-        let paging = if self.flags.page_size.is_some() {
-            16
-        } else {
-            0
+        let of_type = match self.layer.input {
+            // The planes of a piece of each factor.
+            Type::F32 if !config.is_hopper() => 24,
+            _ => 0,
+        };
+        let paging = match self.flags.page_size {
+            _ if config.is_hopper() && self.converts() && !config.split_values => 32,
+            Some(_) => 16,
+            None => 0,
         };
         // Closures and dropout take another tile of scores, and in the backward pass one of their
-        // derivatives.
+        // derivatives. Under a block-sparse mask `visible` has a few scores at a time, for which a
+        // warpgroup has room.
+        let only_filters = self.layer.changes == 0 && self.layer.dropout == 0.0;
         let score_tiles = match mainloop {
             _ if !self.layer.modifies_scores() => 0,
+            _ if only_filters && self.flags.has_block_mask && config.is_hopper() => 0,
             Mainloop::Forward => 1,
             _ => 2,
         };
         let closures = score_tiles * config.registers_for(config.warp_tile()[1]);
-        self.accumulator_registers(mainloop, config) + addressing + paging + closures
+        self.accumulator_registers(mainloop, config) + addressing + of_type + paging + closures
             <= config.registers() - self.target.register_overhead()
     }
 
@@ -233,13 +310,28 @@ impl Model<'_> {
         } else {
             dim_qk + dim_v
         };
-        let resident = buffers * block_m * resident_columns * 2;
-        let element_bytes = if self.flags.fp8_cache.is_some() { 1 } else { 2 };
+        let Layer { input, element, .. } = *self.layer;
+        if input == Type::F32 && config.is_hopper() {
+            // A stage is one plane.
+            let planes =
+                PLANES as u32 * block_m * dim_qk + config.stages * block_n * dim_qk.max(dim_v);
+            return 2 * planes + SHARED_OVERHEAD;
+        }
+        let query_bytes = if config.is_hopper() { input } else { element }.bytes();
+        let resident = buffers * block_m * resident_columns * query_bytes;
+        let element_bytes = if config.is_hopper() {
+            input
+        } else {
+            self.flags.fp8_cache.unwrap_or(element)
+        }
+        .bytes();
         let streamed =
             config.stages * block_n * self.loaded_columns(config, smem_dim) * element_bytes;
         let scratch = match mainloop {
             // For the reduction across warps: 40 floats for each row of each, and one to spare.
             Mainloop::Forward if grid_n > 1 => grid_n * block_m * 41 * 4,
+            // For the promotion of O.
+            Mainloop::Forward if query_bytes == 1 => block_m * dim_v * 2,
             // For P and a float of each row, or for S.
             Mainloop::Forward if config.split_values => match config.is_hopper() {
                 true => block_m * (block_n * 2 + 4) + SHARED_OVERHEAD,

@@ -5,31 +5,35 @@
 //! to. A thread loads its part of them before it looks up where they go.
 
 use warploom_runtime::lang::{
-    AnyVal, AnyView, In, MAX_EXTENT, Val, block_index, device_assert, kernel, overlap_launch,
-    require, set_block, set_grid, thread_index, unroll,
+    AnyVal, AnyView, In, Val, block_index, device_assert, kernel, overlap_launch, set_block,
+    set_grid, unroll,
 };
 
-use super::head_lanes::{HeadAt, HeadLanes, widened};
+use super::head_lanes::{AllHeads, HeadAt, HeadLanes, THREADS, widened};
 use super::params::{Tables, with_any_heads, with_page_size};
 use super::rotary::{RotaryFlags, Rotation};
-use super::sequences::{Sequences, Side};
+use super::sequences::{Sequence, Sequences, Side};
 use crate::attention::batch::BatchFlags;
-use crate::attention::problem::Layer;
+use crate::attention::layer::Layer;
 
-const THREADS: u32 = 256;
 /// The columns of a tensor that a thread has in flight.
 const COLUMNS_IN_FLIGHT: u32 = 16;
 
 /// After the tables it takes `k`, `v`, `k_cache` and `v_cache`, and with a rotary embedding `q`,
-/// `q_out` and the [`Rotation`]. To the tables, the new tokens are the queries.
+/// `q_out` and the [`Rotation`]. To the tables, the new tokens are the queries. So many neighbouring
+/// heads of the tensors have been `joined` into one.
 #[kernel]
 pub(super) fn attention_append(
     tables: Tables,
     #[constant] layer: &Layer,
     #[constant] flags: BatchFlags,
     #[constant] rotary: Option<RotaryFlags>,
+    #[constant] joined: usize,
 ) {
-    let [key_size, value_size] = layer.appended_dims(flags.is_latent);
+    let kv_heads = layer.kv_heads / joined;
+    let [key_size, value_size] = layer
+        .appended_dims(flags.is_latent)
+        .map(|size| joined * size);
     let is_aligned = flags.aligned_inputs;
     let cache_type = flags.fp8_cache.unwrap_or(layer.element);
     let declare = |name, element, [heads, size]: [usize; 2], is_written| {
@@ -40,14 +44,11 @@ pub(super) fn attention_append(
             is_aligned,
         )
     };
-    let k = declare("k", layer.element, [layer.kv_heads, key_size], false);
-    let v = declare("v", layer.element, [layer.kv_heads, value_size], false);
+    let k = declare("k", layer.element, [kv_heads, key_size], false);
+    let v = declare("v", layer.element, [kv_heads, value_size], false);
     let [k_cache, v_cache] =
         [("k_cache", key_size), ("v_cache", value_size)].map(|(name, size)| {
-            with_page_size(
-                declare(name, cache_type, [layer.kv_heads, size], true),
-                flags,
-            )
+            with_page_size(declare(name, cache_type, [kv_heads, size], true), flags)
         });
     let queries = rotary.filter(|rotary| rotary.has_queries).map(|_| {
         [("q", false), ("q_out", true)].map(|(name, is_written)| {
@@ -60,11 +61,13 @@ pub(super) fn attention_append(
     let sequences = Sequences::new(&tables, flags, k.shape(), k_cache.shape());
     let lanes = HeadLanes::new(key_size.max(value_size), is_aligned);
     let [key_lanes, value_lanes] = [key_size, value_size].map(|size| lanes.resized(size));
-    let kv_heads = NewHeads::of(&k, lanes);
+    let kv_heads = AllHeads::of(&k, lanes).with_columns(COLUMNS_IN_FLIGHT);
     let query_lanes = HeadLanes::new(key_size, is_aligned);
-    let q_heads = queries.as_ref().map(|[q, _]| NewHeads::of(q, query_lanes));
+    let q_heads = queries
+        .as_ref()
+        .map(|[q, _]| AllHeads::of(q, query_lanes).with_columns(COLUMNS_IN_FLIGHT));
     set_block([THREADS]);
-    set_grid([kv_heads.blocks() + q_heads.map_or(0.into(), NewHeads::blocks)]);
+    set_grid([kv_heads.blocks() + q_heads.map_or(0.into(), AllHeads::blocks)]);
 
     // SAFETY: no thread has touched global memory yet.
     unsafe { overlap_launch() };
@@ -104,7 +107,7 @@ pub(super) fn attention_append(
         let scaled = |values, scales| descaled(values, flags.has_scales.then_some(scales), &new);
         let keys = scaled(keys, &tables.key_scales);
         let values = scaled(values, &tables.value_scales);
-        (slot_of(&sequences, &new, sequence, index), keys, values)
+        (new.in_cache(&sequences, sequence, index), keys, values)
     };
     for (slot, keys, values) in unroll(Vec::from_iter(heads.iter().zip(loaded).map(prepare))) {
         slot.store(&k_cache, &key_columns, keys);
@@ -112,63 +115,8 @@ pub(super) fn attention_append(
     }
 }
 
-/// All the heads of all the tokens of a tensor, in order.
-#[derive(Clone, Copy)]
-struct NewHeads {
-    count: Val<u32>,
-    tokens: Val<u32>,
-    heads: Val<u32>,
-    lanes: HeadLanes,
-}
-
-impl NewHeads {
-    fn of(tensor: &AnyView, lanes: HeadLanes) -> Self {
-        let [batch, tokens, heads] = [0, 1, 2].map(|axis| tensor.shape()[axis]);
-        let limit = u64::from(MAX_EXTENT / 2);
-        let count =
-            (batch.cast::<u64>() * tokens.cast::<u64>()).min(limit + 1) * heads.cast::<u64>();
-        require(
-            count.le(limit),
-            "the new tokens have more than {} heads",
-            &[&limit],
-        );
-        Self {
-            count: count.min(limit).cast(),
-            tokens: tokens.max(1),
-            heads,
-            lanes,
-        }
-    }
-
-    fn per_thread(self) -> u32 {
-        COLUMNS_IN_FLIGHT.div_ceil(self.lanes.per_lane().max(4))
-    }
-
-    fn per_block(self) -> u32 {
-        THREADS / self.lanes.lanes * self.per_thread()
-    }
-
-    fn blocks(self) -> Val<u32> {
-        self.count.div_ceil(self.per_block())
-    }
-
-    /// Those that this thread has a part of, in one of the [blocks](Self::blocks).
-    fn of_block(self, block: Val<u32>) -> Vec<HeadAt> {
-        let first = block.min(MAX_EXTENT / 2 / self.per_block()) * self.per_block();
-        let head = |round: u32| {
-            let index = first + (round * THREADS + thread_index()) / self.lanes.lanes;
-            let token = index / self.heads;
-            HeadAt {
-                at: [token / self.tokens, token % self.tokens, index % self.heads],
-                is_present: index.lt(self.count),
-            }
-        };
-        (0..self.per_thread()).map(head).collect()
-    }
-}
-
 /// A new head, which is absent if its token has no place, its sequence, and its token's index there.
-fn locate(sequences: &Sequences, new: &HeadAt) -> (HeadAt, Val<u32>, Val<u32>) {
+fn locate(sequences: &Sequences, new: &HeadAt) -> (HeadAt, Sequence, Val<u32>) {
     let [batch, token, _] = new.at;
     let index = sequences.of_token(Side::Queries, batch.min(sequences.count() - 1), token);
     let sequence = sequences.get(index);
@@ -181,23 +129,9 @@ fn locate(sequences: &Sequences, new: &HeadAt) -> (HeadAt, Val<u32>, Val<u32>) {
     let is_present = new.is_present & has_room & among_new.lt(added);
     (
         HeadAt { is_present, ..*new },
-        index,
+        sequence,
         len - added + among_new,
     )
-}
-
-/// Where a new head goes in the cache.
-fn slot_of(sequences: &Sequences, new: &HeadAt, sequence: Val<u32>, index: Val<u32>) -> HeadAt {
-    let [.., head] = new.at;
-    let at = sequences
-        .flags
-        .page_size
-        .map_or([sequence, index, head], |page_size| {
-            let table = &sequences.tables.pages;
-            let page = table.load_where([sequence, index / page_size], new.is_present);
-            [page, index % page_size, head]
-        });
-    HeadAt { at, ..*new }
 }
 
 /// A head's values divided by its scale, if it has one.

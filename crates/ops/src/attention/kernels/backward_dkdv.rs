@@ -8,6 +8,7 @@
 //! On Hopper it can also [add to dQ](super::dq_exchange), which saves the dQ kernel's second pass
 //! over S and dP.
 
+use warploom_runtime::lang::ir::Type;
 use warploom_runtime::lang::{
     Dim, Distribution, Filling, Half, In, Order, Out, Tile, Val, WARP, kernel, lane_index, unroll,
 };
@@ -16,14 +17,15 @@ use super::backward_stats::{BackwardStats, STATS_LINE, as_columns, may_have_larg
 use super::dq_exchange::{DqExchange, dq_half};
 use super::dropout::Dropout;
 use super::epilogue::Epilogue;
-use super::mask::{ScoreOrigin, SequenceMask};
+use super::mask::{ScoreOrigin, TileRange};
 use super::mma_dim;
 use super::params::{Params, token_major, with_heads};
 use super::pipeline::{BlockPipeline, HeadTiles, Loads};
-use super::scheduler::{Partition, TileScheduler, WorkTile};
+use super::scheduler::TileScheduler;
 use super::score_gradients::ScaledGradient;
 use super::scores::{LargeLse, ScoreTransform};
-use super::sequences::{Sequences, Side, TokenRange};
+use super::sequences::{Sequences, TokenRange};
+use super::work_tile::{Partition, WorkTile};
 use crate::attention::Config;
 use crate::attention::batch::BatchFlags;
 use crate::attention::problem::AnyAttention;
@@ -73,12 +75,7 @@ pub(super) fn attention_backward_dkdv<T: Half>(
     let columns =
         block_n + u32::from(wanted.dk) * (block_n + dk_columns) + u32::from(wanted.dv) * dv_columns;
     pipeline.shrink_producer_for(columns, flags);
-    let partition = Partition {
-        side: Side::Keys,
-        heads: layer.kv_heads,
-        rows_per_token: 1,
-        block_m,
-    };
+    let partition = Partition::keys(layer, block_m);
     let scheduler = TileScheduler::new(&sequences, partition, layer, config, 1.into());
     let stats_lines = (block_n / STATS_LINE).next_multiple_of(8);
     let smem_stats = pipeline
@@ -96,19 +93,22 @@ pub(super) fn attention_backward_dkdv<T: Half>(
         accum: with_heads(dq_accum, layer.heads, head_dim, true),
     });
     let epilogue = Epilogue::<T>::new(config, &[dk_columns, dv_columns]);
+    // Once the MMAs have started, they leave loads from shared memory little of its bandwidth. So the
+    // LSEs come first, where nothing else needs their registers.
+    let has_spare_registers =
+        block_n <= 64 && !wanted.dq && !layer.modifies_scores() && T::TYPE == Type::BF16;
+    let loads_lse_first = config.is_hopper() && has_spare_registers;
 
     // The head and the first query of a step. The mainloop takes each head of the group at each
     // tile of queries, from the last tile, which under a causal mask all blocks have. Blocks that
     // add to the same dQ must pass it at the same time for the L2 cache to hold it, so in a wave
     // whose tiles end together they start from the first.
-    let q_tiles_of =
-        |work: &WorkTile| SequenceMask::new(layer, work.sequence).q_tiles(work.tokens, block_n);
-    let queries_at = |work: &WorkTile, step: Val<u32>| {
-        let q_tiles = q_tiles_of(work);
+    let q_tiles_of = |work: &WorkTile| params.q_tiles(work, block_n);
+    let queries_at = |work: &WorkTile, q_tiles: TileRange, step: Val<u32>| {
         let tiles_done = step / group;
         let tile = (work.is_in_reverse_wave & wanted.dq)
             .select(tiles_done, q_tiles.count - 1 - tiles_done);
-        [work.head * group + step % group, q_tiles.first_token(tile)]
+        (work.head * group + step % group, q_tiles.tile(tile))
     };
 
     let load_kv = |work: &WorkTile, stage: &Filling| {
@@ -125,7 +125,7 @@ pub(super) fn attention_backward_dkdv<T: Half>(
         }
     };
     let load_q_and_do = |work: &WorkTile, step: Val<u32>, stage: &Filling| {
-        let [head, first_query] = queries_at(work, step);
+        let (head, (first_query, _)) = queries_at(work, q_tiles_of(work), step);
         let queries = work.sequence.queries;
         stage.copy(
             &queries.tile(&q, head, first_query, smem_q.shape),
@@ -148,6 +148,7 @@ pub(super) fn attention_backward_dkdv<T: Half>(
 
     pipeline.run(scheduler, loads, &|work, kv_stage, mainloop| {
         let queries = work.sequence.queries;
+        let q_tiles = q_tiles_of(work);
         let [warp_row, _] = pipeline.warp_origin();
         let dropout = Dropout::new(&params, work.sequence);
         // dK and dV sum over the queries, so the padding past the last one must add nothing.
@@ -167,11 +168,17 @@ pub(super) fn attention_backward_dkdv<T: Half>(
         for (step, stage) in mainloop {
             let q = smem_q.all(stage);
             let d_o = smem_do.all(stage);
-            let [head, first_query] = queries_at(work, step);
+            let (head, (first_query, is_partial)) = queries_at(work, q_tiles, step);
             let stats_columns = || {
                 as_columns(&stage.tile(&smem_stats).view())
                     .map(|column| column.window([0, 0], [block_n, 1]))
             };
+
+            let load_lse_log2 = || stats_columns()[0].load(&per_query);
+            let early_lse_log2 = loads_lse_first.then(load_lse_log2);
+            // Each lane looks at one line of the statistics.
+            let line = lane_index().min(block_n / STATS_LINE - 1);
+            let first_of_line = stage.tile(&smem_stats).view().load((line, 0));
 
             // Sᵀ = K·Qᵀ and dPᵀ = V·dOᵀ. P is worked out while the second is in flight.
             acc_s_t.set_product(&smem_k.rows(kv_stage, warp_row, warp_m), &q.t());
@@ -182,12 +189,9 @@ pub(super) fn attention_backward_dkdv<T: Half>(
                 &s_distribution,
                 head,
                 first_query,
-                work.first_row + warp_row,
+                (work.first_row + warp_row, is_partial),
             );
-            // Each lane looks at one line of the statistics.
-            let line = lane_index().min(block_n / STATS_LINE - 1);
-            let has_large_lse =
-                may_have_large_lse(stage.tile(&smem_stats).view().load((line, 0))).warp_any();
+            let has_large_lse = may_have_large_lse(first_of_line).warp_any();
             block.wait_for_mma(wanted.dk.into());
 
             let load_lse = || load_lse_by_shuffles(&lse, queries, head, first_query, &per_query);
@@ -196,8 +200,7 @@ pub(super) fn attention_backward_dkdv<T: Half>(
                 load: &load_lse,
             };
             let scores = transform.apply(&acc_s_t.get().t(), &origin, Some(large_lse));
-            let [lse_log2, _] = stats_columns();
-            let p = scores.probabilities(&lse_log2.load(&per_query));
+            let p = scores.probabilities(&early_lse_log2.unwrap_or_else(load_lse_log2));
             let ds_t = wanted.dk.then(|| {
                 block.hold_back_wait();
                 block.wait_for_mma(0);
@@ -207,19 +210,22 @@ pub(super) fn attention_backward_dkdv<T: Half>(
                 scaled_dk.round::<T>(&ds.t())
             });
 
-            // dV += Pᵀ·dO, dK += dSᵀ·Q, and dQ += dS·K.
+            // dV += Pᵀ·dO, dK += dSᵀ·Q, and dQ += dS·K. dQ is stored while dK is in flight.
             if wanted.dv {
                 acc_dv.mma(&dropout.apply(p, &origin).t().cast::<T>(), &d_o);
             }
-            if let Some(ds_t) = &ds_t {
-                if let Some(fused_dq) = &fused_dq {
+            let dq = fused_dq
+                .as_ref()
+                .zip(ds_t.as_ref())
+                .map(|(fused_dq, ds_t)| {
                     fused_dq.exchange.publish(ds_t);
-                }
+                    (fused_dq, fused_dq.exchange.issue_dq(&smem_k.all(kv_stage)))
+                });
+            if let Some(ds_t) = &ds_t {
                 acc_dk.mma(ds_t, &q);
             }
-            if let Some(fused_dq) = &fused_dq {
-                let (acc_dq, half_origin) = fused_dq.exchange.issue_dq(&smem_k.all(kv_stage));
-                block.wait_for_mma(0);
+            if let Some((fused_dq, (acc_dq, half_origin))) = dq {
+                block.wait_for_mma(1);
                 let tile = queries.tile(&fused_dq.accum, head, first_query, [block_n, dk_columns]);
                 fused_dq.epilogue.reduce_add(
                     &tile.part(half_origin, acc_dq.distribution().shape()),

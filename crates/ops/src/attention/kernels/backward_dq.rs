@@ -14,9 +14,10 @@ use super::mma_dim;
 use super::params::{Params, token_major, with_heads};
 use super::pipeline::{BlockPipeline, HeadTiles, Loads};
 use super::repair::exit_if_finite;
-use super::scheduler::{Partition, TileScheduler, WorkTile};
+use super::scheduler::TileScheduler;
 use super::score_gradients::ScaledGradient;
 use super::scores::{LargeLse, ScoreTransform};
+use super::work_tile::{Partition, WorkTile};
 use crate::attention::Config;
 use crate::attention::batch::BatchFlags;
 use crate::attention::problem::AnyAttention;
@@ -84,7 +85,7 @@ pub(super) fn attention_backward_dq<T: Half>(
         );
     };
     let load_kv = |work: &WorkTile, step: Val<u32>, stage: &Filling| {
-        let kv_head = work.head / layer.group();
+        let kv_head = work.kv_head;
         let first_key = kv_tiles_of(work).first_token(step);
         let keys = work.sequence.visible_keys(layer);
         stage.copy(
@@ -132,14 +133,9 @@ pub(super) fn attention_backward_dq<T: Half>(
             let k = smem_k.all(stage);
             acc_s.set_product(&q, &k.t());
             acc_dp.set_product(&d_o, &smem_v.all(stage).t());
+            let origin =
+                ScoreOrigin::new(acc_s.distribution(), head, first_row, kv_tiles.tile(step));
             block.wait_for_mma(1);
-
-            let origin = ScoreOrigin::new(
-                acc_s.distribution(),
-                head,
-                first_row,
-                kv_tiles.first_token(step),
-            );
             // Before the loop, this vote would hold the first MMAs back until the statistics have
             // arrived.
             let large_lse = LargeLse {

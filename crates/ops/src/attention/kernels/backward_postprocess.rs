@@ -6,8 +6,9 @@ use warploom_runtime::lang::{
 };
 
 use super::params::{Params, token_major, with_heads};
-use super::scheduler::{Partition, TileScheduler, WorkTile};
+use super::scheduler::TileScheduler;
 use super::smem_dim;
+use super::work_tile::{Partition, WorkTile};
 use crate::attention::batch::BatchFlags;
 use crate::attention::problem::AnyAttention;
 

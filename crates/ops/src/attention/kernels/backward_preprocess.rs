@@ -12,9 +12,11 @@ use warploom_runtime::lang::{
 use super::backward_stats::{BackwardStats, FULLY_MASKED, with_large_lse_bit};
 use super::mask::ScoreOrigin;
 use super::params::{Params, token_major, with_heads};
-use super::scheduler::{Partition, TileScheduler, WorkTile};
+use super::scheduler::TileScheduler;
 use super::scores::{LargeLse, ScoreTransform, is_large};
+use super::work_tile::{Partition, WorkTile};
 use super::{mma_dim, smem_dim};
+use crate::attention::Config;
 use crate::attention::batch::BatchFlags;
 use crate::attention::problem::AnyAttention;
 use crate::block::warp_any;
@@ -49,11 +51,13 @@ pub(super) fn attention_backward_preprocess<T: Half>(
     let per_row = Distribution::warp_fragment([WARP_M, WARP_N]).reduced(Dim::Columns);
     let scheduler = TileScheduler::single_tile(&sequences, Partition::queries(layer, BLOCK_M));
     // Left to itself, ptxas spills a register to make room for a fourth block.
-    set_blocks_per_sm(if layer.closures == 0 && head_dim_v <= 128 {
-        3
-    } else {
-        1
-    });
+    set_blocks_per_sm(
+        if layer.changes + layer.filters == 0 && !flags.has_block_mask && head_dim_v <= 128 {
+            3
+        } else {
+            1
+        },
+    );
 
     // SAFETY: no thread has touched global memory yet.
     unsafe { overlap_launch() };
@@ -123,9 +127,10 @@ fn lse_rounding_errors<T: Half>(
     let columns = mma_dim(layer.head_dims[0]);
     let [q, k, _] = params.qkv::<T>();
     let transform = ScoreTransform::new(params, sequence, None);
-    let kv_tiles = transform
-        .mask
-        .kv_tiles([first_row, first_row + (WARP_M - 1)], WARP_N, WARP_N);
+    let kv_tiles = params.kv_tiles(
+        work,
+        Config::portable([BLOCK_M, WARP_N], [BLOCK_M / WARP_M, 1], 2),
+    );
 
     let sink = if params.flags.has_sinks {
         params.sinks[head]
@@ -137,10 +142,10 @@ fn lse_rounding_errors<T: Half>(
         let q = sequence
             .queries
             .tile(&q, head, first_row, [WARP_M, columns]);
-        let first_key = kv_tiles.first_token(step);
+        let kv_tile @ (first_key, _) = kv_tiles.tile(step);
         let k = sequence
             .keys
-            .tile(&k, head / layer.group(), first_key, [WARP_N, columns]);
+            .tile(&k, work.kv_head, first_key, [WARP_N, columns]);
         let acc_s = Accumulator::for_warp([WARP_M, WARP_N]);
         // In the order of the other kernels' MMAs, so that S has the same bits.
         let [of_q, of_k] = acc_s.operands::<T>(columns);
@@ -150,7 +155,7 @@ fn lse_rounding_errors<T: Half>(
             let k = k.part((0, column), [WARP_N, depth]).t().load(&of_k);
             acc_s.mma(&q, &k);
         }
-        let origin = ScoreOrigin::new(acc_s.distribution(), head, first_row, first_key);
+        let origin = ScoreOrigin::new(acc_s.distribution(), head, first_row, kv_tile);
         let large_lse = LargeLse {
             is_present: true.into(),
             load: &|| lse.clone(),

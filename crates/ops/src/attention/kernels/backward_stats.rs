@@ -66,6 +66,17 @@ impl<A: Access> BackwardStats<A> {
         lines.window(&matrix, first / STATS_LINE, [count, 2 * STATS_LINE])
     }
 
+    /// `LSE · log₂e` and D, of one of a sequence's queries.
+    pub(super) fn of_query(
+        &self,
+        sequence: &Sequence,
+        head: Val<u32>,
+        query: Val<u32>,
+    ) -> [Val<f32>; 2] {
+        let (lines, matrix) = self.head_lines(sequence, head);
+        as_columns(&matrix).map(|column| column.load((lines.start * STATS_LINE + query, 0)))
+    }
+
     /// A column of `LSE · log₂e` and one of D, for so many queries from a sequence's `first`.
     pub(super) fn columns(
         &self,

@@ -6,20 +6,20 @@
 //! time. A sequence that a cut falls in leaves partial results, which [another
 //! kernel](super::combine) combines. Each block finds its own part by a scan of the lengths.
 //!
-//! Where queries are packed, sequences with more of them are left out. One block
-//! [lists](LongSequences) those for the launch that follows.
+//! Where queries are packed, sequences with more of them are left out. Those are
+//! [listed](super::long_sequences) for another launch.
 
 use warploom_runtime::lang::{
-    Block, In, MAX_EXTENT, Merge, Out, Val, Var, Vars, Vector, block_coordinates, block_size,
-    device, overlap_launch, require, set_grid, thread_index,
+    Block, InOut, MAX_EXTENT, Merge, Out, Val, Var, Vars, Vector, block_coordinates, block_size,
+    device, overlap_launch, require, set_grid, sync_block, thread_index,
 };
 
 use super::mask::SequenceMask;
 use super::repair::kv_tile_alignment;
-use super::scheduler::{Partition, Share, WorkTile};
-use super::sequences::{Sequence, Sequences, Side, last_at_most};
+use super::sequences::{Sequence, Sequences, Side};
+use super::work_tile::{Partition, Share, WorkTile};
 use crate::attention::Config;
-use crate::attention::problem::Layer;
+use crate::attention::layer::Layer;
 
 /// A sequence's prologue and epilogue take as long as so many more K/V tiles.
 const PROLOGUE_STEPS: u32 = 2;
@@ -28,53 +28,56 @@ const MIN_STEPS: u32 = 2;
 
 /// What a balanced launch takes, beside the tensors of its results.
 pub(super) struct Balance {
-    /// For each part: the sequence that starts in it and is cut, and its pieces, or else no pieces.
+    /// For each part: the sequence that its end cuts, that one's pieces, and its first part. Without
+    /// such a sequence there are no pieces.
     pub(super) cuts: Out<u32, 2>,
     /// The most queries that a sequence may have to be taken.
     pub(super) most_queries: Val<u32>,
-    /// The list to write of the others, and how they are cut into tiles.
-    pub(super) long: Option<(Out<u32, 2>, Partition)>,
+    /// Room for three words of the schedule, in a block whose producers and consumers have no registers
+    /// to keep them in.
+    pub(super) stash: Option<InOut<u32>>,
 }
 
-/// The sequences that a balanced launch has left. The first row has their count and that of their
-/// tiles, and each other row a sequence and the tiles before it.
-pub(super) struct LongSequences(pub(super) In<u32, 2>);
-
-impl LongSequences {
-    pub(super) fn tiles(&self) -> Val<u32> {
-        self.0.load([0, 1])
-    }
-
-    /// The sequence that has a tile, and which of its own tiles that is.
-    pub(super) fn find(&self, tile: Val<u32>) -> [Val<u32>; 2] {
-        let field = |entry: Val<u32>, column: u32| self.0.load((entry + 1, column));
-        let entry = last_at_most(self.0.load([0, 0]), tile, &|entry| field(entry, 1));
-        [field(entry, 0), tile - field(entry, 1)]
-    }
-}
-
-/// Some sequences, and the steps of their mainloops.
+/// Some sequences, and their tiles.
 #[derive(Clone, Copy, Default, Merge)]
-struct Tally {
-    sequences: Val<u32>,
-    steps: Val<u32>,
+pub(super) struct Tally {
+    pub(super) sequences: Val<u32>,
+    pub(super) tiles: Val<u32>,
     longest: Val<u32>,
 }
 
+/// The consecutive ones of so many sequences that fall to this thread in a [`scan`].
+pub(super) fn own_run(count: Val<u32>) -> [Val<u32>; 2] {
+    let each = count.div_ceil(block_size());
+    [0, 1].map(|next| ((thread_index() + next) * each).min(count))
+}
+
+/// The sum of the tallies of the sequences before this thread's, and that of all.
+#[device]
+pub(super) fn scan(count: Val<u32>, tally: &dyn Fn(Val<u32>) -> Tally) -> [Tally; 2] {
+    let [first, end] = own_run(count);
+    let own = Vars::new(Tally::default());
+    for index in first..end {
+        own = own.get().plus(tally(index));
+    }
+    let scan = Block::whole().scan(own.get(), Tally::default(), Tally::plus);
+    [scan.exclusive, scan.total]
+}
+
 impl Tally {
-    fn of(is_counted: Val<bool>, steps: Val<u32>) -> Self {
-        let steps = is_counted.select(steps, 0);
+    pub(super) fn of(is_counted: Val<bool>, tiles: Val<u32>) -> Self {
+        let tiles = is_counted.select(tiles, 0);
         Self {
             sequences: is_counted.cast(),
-            steps,
-            longest: steps,
+            tiles,
+            longest: tiles,
         }
     }
 
-    fn plus(self, other: Self) -> Self {
+    pub(super) fn plus(self, other: Self) -> Self {
         Self {
             sequences: self.sequences + other.sequences,
-            steps: self.steps + other.steps,
+            tiles: self.tiles + other.tiles,
             longest: self.longest.max(other.longest),
         }
     }
@@ -84,15 +87,14 @@ impl Tally {
 #[derive(Clone, Copy)]
 struct Line {
     part: Val<u32>,
-    /// Sequences that are nearly alike are all given the same `stride`, which suits a part's length.
-    /// Few or none are then cut.
-    is_even: Val<bool>,
+    /// Sequences that are nearly alike are all given this length, which suits a part's, so that few or
+    /// none are cut. For others it is 0.
     stride: Val<u32>,
 }
 
 impl Line {
     fn new(all: Tally, parts: Val<u32>) -> Self {
-        let ideal = (all.steps + all.sequences * PROLOGUE_STEPS).div_ceil(parts);
+        let ideal = (all.tiles + all.sequences * PROLOGUE_STEPS).div_ceil(parts);
         let ideal = ideal.max(MIN_STEPS + PROLOGUE_STEPS);
 
         let sequences_per_part = all.sequences.div_ceil(parts).max(1);
@@ -105,14 +107,15 @@ impl Line {
         let is_even = even.le(ideal + ideal / 16 + PROLOGUE_STEPS);
         Self {
             part: is_even.select(sequences_per_part * piece, ideal),
-            is_even,
-            stride: pieces * piece,
+            stride: is_even.select(pieces * piece, 0),
         }
     }
 
     fn length_of(&self, some: Tally) -> Val<u32> {
-        let packed = some.steps + some.sequences * PROLOGUE_STEPS;
-        self.is_even.select(some.sequences * self.stride, packed)
+        let packed = some.tiles + some.sequences * PROLOGUE_STEPS;
+        self.stride
+            .eq(0)
+            .select(packed, some.sequences * self.stride)
     }
 }
 
@@ -139,49 +142,6 @@ impl Batch<'_> {
             kv_tiles.count,
         )
     }
-
-    /// The consecutive sequences that fall to this thread in a scan.
-    fn own_run(&self) -> [Val<u32>; 2] {
-        let count = self.sequences.count();
-        let each = count.div_ceil(block_size());
-        [0, 1].map(|next| ((thread_index() + next) * each).min(count))
-    }
-
-    /// The sum of the tallies before this thread's run, and that of all.
-    #[device]
-    fn scan(&self, tally: &dyn Fn(Sequence) -> Tally) -> [Tally; 2] {
-        let [first, end] = self.own_run();
-        let own = Vars::new(Tally::default());
-        for index in first..end {
-            own = own.get().plus(tally(self.sequences.get(index)));
-        }
-        let scan = Block::whole().scan(own.get(), Tally::default(), Tally::plus);
-        [scan.exclusive, scan.total]
-    }
-
-    /// Has the block write the list of [`LongSequences`].
-    #[device]
-    fn list_long(&self, list: &Out<u32, 2>, partition: Partition) {
-        let tally = |sequence: Sequence| {
-            let queries = sequence.queries.len;
-            let tiles = (queries * partition.rows_per_token).div_ceil(partition.block_m);
-            Tally::of(queries > self.most_queries, tiles)
-        };
-        let [before, all] = self.scan(&tally);
-        let write = |row: Val<u32>, fields| list.store_vector((row, 0), Vector::<u32, 2>(fields));
-        if thread_index() == 0 {
-            write(0.into(), [all.sequences, all.steps]);
-        }
-        let [first, end] = self.own_run();
-        let before = Vars::new(before);
-        for index in first..end {
-            let own = tally(self.sequences.get(index));
-            if own.sequences != 0 {
-                write(before.get().sequences + 1, [index, before.get().steps]);
-            }
-            before = before.get().plus(own);
-        }
-    }
 }
 
 /// Gives a block the pieces of its part.
@@ -189,7 +149,7 @@ impl Batch<'_> {
 pub(super) struct BalancedScheduler<'a> {
     batch: Batch<'a>,
     partition: Partition,
-    cuts: &'a Out<u32, 2>,
+    balance: &'a Balance,
     /// `None` if no sequence may be cut, and each is a part.
     start: Option<Start>,
     part: Val<u32>,
@@ -201,8 +161,8 @@ pub(super) struct BalancedScheduler<'a> {
 #[derive(Clone, Copy)]
 struct Start {
     line: Line,
-    /// The length of the whole line.
-    total: Val<u32>,
+    /// Where the part ends.
+    end: Val<u32>,
     sequence: Val<u32>,
     at: Val<u32>,
 }
@@ -220,7 +180,7 @@ impl<'a> BalancedScheduler<'a> {
         let Balance {
             cuts,
             most_queries,
-            long,
+            stash,
         } = balance;
         let batch = Batch {
             sequences,
@@ -250,23 +210,26 @@ impl<'a> BalancedScheduler<'a> {
 
         // SAFETY: no thread has touched global memory yet.
         unsafe { overlap_launch() };
-        if let Some((list, long)) = long {
-            // The last part is the shortest.
-            if block == blocks_per_part * parts - 1 {
-                batch.list_long(list, *long);
-            }
-        }
         let start = (!layer.is_batch_invariant).then(|| {
-            let [before, all] = batch.scan(&|sequence| batch.tally(sequence));
+            let [before, all] = scan(sequences.count(), &|index| {
+                batch.tally(sequences.get(index))
+            });
             let line = Line::new(all, parts);
-            let [first, _] = batch.own_run();
+            let [first, _] = own_run(sequences.count());
             let at = line.length_of(before);
             let own = (at <= part * line.part).select_parts([first, at], [0.into(); 2]);
             let latest = |a: [Val<u32>; 2], b: [Val<u32>; 2]| [a[0].max(b[0]), a[1].max(b[1])];
             let [sequence, at] = Block::whole().commutative().reduce(own, latest);
+            let end = ((part + 1) * line.part).min(line.length_of(all));
+            if let Some(stash) = stash {
+                if thread_index() == 0 {
+                    stash.store_vector(0, Vector([line.part, line.stride, end]));
+                }
+                sync_block();
+            }
             Start {
                 line,
-                total: line.length_of(all),
+                end,
                 sequence,
                 at,
             }
@@ -274,7 +237,7 @@ impl<'a> BalancedScheduler<'a> {
         Self {
             batch,
             partition,
-            cuts,
+            balance,
             start,
             part,
             within_part: block % blocks_per_part,
@@ -297,7 +260,7 @@ impl<'a> BalancedScheduler<'a> {
         let Self { batch, part, .. } = *self;
         let Some(Start {
             line,
-            total,
+            end,
             sequence,
             at,
         }) = self.start
@@ -308,30 +271,39 @@ impl<'a> BalancedScheduler<'a> {
             }
             return;
         };
-        let start = part * line.part;
-        let end = (start + line.part).min(total);
+        let line_and_end = || match &self.balance.stash {
+            Some(stash) => {
+                let [part, stride, end] = stash.load_vector(0).0;
+                (Line { part, stride }, end)
+            }
+            None => (line, end),
+        };
         let note_cut = |fields| {
             if self.within_part == 0 && thread_index() == 0 {
-                self.cuts.store_vector((part, 0), Vector::<u32, 2>(fields));
+                self.balance
+                    .cuts
+                    .store_vector((part, 0), Vector::<u32, 3>(fields));
             }
         };
-        note_cut([0.into(); 2]);
+        note_cut([0.into(); 3]);
 
         let index = Var::new(sequence);
         let next = Var::new(at);
-        while next < end && index < batch.sequences.count() {
+        while next < line_and_end().1 && index < batch.sequences.count() {
+            let (line, end) = line_and_end();
+            let start = part * line.part;
             let sequence = batch.sequences.get(index.get());
             let tally = batch.tally(sequence);
             let at = next.get();
             next += line.length_of(tally);
             index += 1;
 
-            let steps = [start.max(at) - at, (end - at).min(tally.steps)];
+            let steps = [start.max(at) - at, (end - at).min(tally.tiles)];
             let is_first = at >= start && tally.sequences != 0;
-            let is_whole = is_first && steps[1] == tally.steps;
-            if is_first && !is_whole {
-                let last_part = (at + tally.steps - 1) / line.part;
-                note_cut([sequence.index, last_part - part + 1]);
+            let is_whole = is_first && steps[1] == tally.tiles;
+            if steps[1] < tally.tiles {
+                let [first_part, last_part] = [at, at + tally.tiles - 1].map(|at| at / line.part);
+                note_cut([sequence.index, last_part - first_part + 1, first_part]);
             }
             if is_first || steps[0] < steps[1] {
                 let slot = 2 * part + is_first.cast::<u32>();

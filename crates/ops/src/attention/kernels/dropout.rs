@@ -30,7 +30,7 @@ impl Dropout {
         if self.threshold == 0 {
             return tile;
         }
-        let kept = |(&value, at): (&Val<f32>, [Val<u32>; 3])| self.keeps(at).select(value, 0.0);
+        let kept = |(&value, at): (&Val<f32>, [Val<u32>; 3])| self.one(value, at);
         let values = tile
             .values()
             .iter()
@@ -38,6 +38,15 @@ impl Dropout {
             .map(kept)
             .collect();
         Tile::from_values(tile.distribution(), values)
+    }
+
+    /// The same for the element at a head, a query and a key.
+    pub(super) fn one(&self, value: Val<f32>, at: [Val<u32>; 3]) -> Val<f32> {
+        if self.threshold == 0 {
+            value
+        } else {
+            self.keeps(at).select(value, 0.0)
+        }
     }
 
     /// One draw of Philox has 16 bits for each of two queries and four keys: those that a thread

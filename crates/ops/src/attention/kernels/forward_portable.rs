@@ -10,13 +10,15 @@
 //! - Among several blocks, in equal splits (split-KV, or Flash-Decoding) or [by the real
 //!   lengths](super::balance). A [second kernel](super::combine) combines their partial results.
 
+use warploom_runtime::lang::ir::Type;
 use warploom_runtime::lang::{
-    Accumulator, Filling, Half, In, MmaOperand, Val, f16, kernel, target, unroll,
+    Accumulator, Distribution, Filling, MmaOperand, Val, block_size, e4m3, kernel, sync_block,
+    target, unroll,
 };
 
 use super::cross_warp::{CrossWarpReduction, ScoreExchange};
 use super::dropout::Dropout;
-use super::kv_tiles::{has_columns_apart, kv_tiles, query_distribution};
+use super::kv_tiles::{Multiplied, has_columns_apart, kv_tiles, query_distribution};
 use super::mask::ScoreOrigin;
 use super::mma_dim;
 use super::outputs::{Launch, Outputs, Results};
@@ -24,8 +26,8 @@ use super::paged_kv::KvHead;
 use super::params::Params;
 use super::pipeline::{BlockPipeline, HeadTiles, Loads};
 use super::repair::exit_if_finite;
-use super::scheduler::WorkTile;
 use super::scores::ScoreTransform;
+use super::work_tile::WorkTile;
 use crate::attention::Config;
 use crate::attention::batch::BatchFlags;
 use crate::attention::problem::AnyAttention;
@@ -36,7 +38,7 @@ const MAX_TILE_REGISTERS: u32 = 168;
 
 /// It takes the [`Outputs`] of its launch, and then the [`Params`].
 #[kernel]
-pub(super) fn attention_forward_portable<T: Half>(
+pub(super) fn attention_forward_portable<T: Multiplied>(
     #[constant] attention: &AnyAttention,
     #[constant] flags: BatchFlags,
     #[constant] config: Config,
@@ -51,9 +53,8 @@ pub(super) fn attention_forward_portable<T: Half>(
     let o_columns = mma_dim(head_dim_v) / config.value_splits();
     let group = layer.group();
     let is_repair = launch == Launch::Repair;
-    let is_balanced = matches!(launch, Launch::Balanced { .. });
+    let widens_q = layer.input != layer.element;
 
-    let q: In<T, 4> = params.q.clone().typed();
     let sequences = params.sequences();
 
     // With PackGQA, a work tile's head is a K/V head.
@@ -78,7 +79,7 @@ pub(super) fn attention_forward_portable<T: Half>(
     let exchange = ScoreExchange::new(config, warp_row, across);
 
     let kv_tiles_of = |work: &WorkTile| params.kv_tiles(work, config);
-    let kv_head = |work: &WorkTile| KvHead::new(&sequences, layer, work.sequence, work.head);
+    let kv_head = |work: &WorkTile| KvHead::new(&sequences, layer, work);
 
     if is_repair {
         let (out, _) = outputs.finals();
@@ -91,7 +92,7 @@ pub(super) fn attention_forward_portable<T: Half>(
     }
     // A short launch loses much to its start, so it asks for its first keys while the kernel before
     // it ends.
-    if launch == Launch::SplitKv && flags.is_dense() {
+    if launch == Launch::SplitKv && flags.is_dense() && !flags.has_block_mask {
         for work in scheduler {
             let first_key = kv_tiles_of(&work).first_token(0.into());
             loaded_tiles().for_each(|tiles| tiles.prefetch(kv_head(&work), first_key));
@@ -99,10 +100,13 @@ pub(super) fn attention_forward_portable<T: Half>(
     }
 
     let load_q = |work: &WorkTile, stage: &Filling| {
-        let queries = work.sequence.queries;
-        let tile = queries.packed_gqa_tile(&q, group, work.head, work.first_row, smem_q.shape);
-        stage.copy(&tile, &smem_q.staged);
-        let kv_tiles = kv_tiles_of(work);
+        if !widens_q {
+            stage.copy(&work.queries::<T>(&params.q, smem_q.shape), &smem_q.staged);
+        }
+        let kv_tiles = match flags.has_block_mask {
+            true => params.kv_tiles_in_reach(work, config),
+            false => kv_tiles_of(work),
+        };
         let start = kv_tiles.first_token(0.into());
         let end = kv_tiles.first_token(kv_tiles.count);
         kv_head(work).check_pages(start, end, params.k.shape()[0]);
@@ -127,24 +131,36 @@ pub(super) fn attention_forward_portable<T: Half>(
 
         let acc_s = pipeline.accumulator(warp_n); // [warp_m, warp_n]
         let acc_o = pipeline.accumulator(o_columns); // [warp_m, head_dim_v / value splits]
-        let has_columns_apart = has_columns_apart(params.v.element()) && !is_repair;
-        let softmax = match has_columns_apart {
-            true => params.online_softmax::<f16>(acc_s.distribution()),
-            false => params.online_softmax::<T>(acc_s.distribution()),
+        let has_columns_apart = has_columns_apart(T::TYPE, params.v.element()) && !is_repair;
+        let weights = if has_columns_apart {
+            Type::F16
+        } else {
+            T::TYPE
         };
+        let softmax = params.online_softmax(weights, acc_s.distribution());
 
+        if widens_q {
+            let coalesced = Distribution::coalesced(smem_q.shape, block_size(), 8);
+            let q = work
+                .queries::<e4m3>(&params.q, smem_q.shape)
+                .load(&coalesced);
+            q_stage.tile(&smem_q.staged).store(&q.cast());
+            sync_block();
+        }
         let of_q = query_distribution::<T>(&acc_s, params.k.element(), mma_dim(head_dim));
         let registers = acc_s.distribution().elements_per_thread()
             + acc_o.distribution().elements_per_thread()
             + of_q.elements_per_thread() / 2
             + target().register_overhead();
         let shared_q = smem_q.rows(q_stage, warp_row, warp_m);
-        let loaded_q = (registers <= MAX_TILE_REGISTERS).then(|| shared_q.load(&of_q));
+        let loaded_q =
+            (registers <= MAX_TILE_REGISTERS && T::TYPE != Type::F32).then(|| shared_q.load(&of_q));
         let q = loaded_q
             .as_ref()
             .map_or(MmaOperand::Shared(&shared_q), MmaOperand::Registers);
 
         for (step, stage) in mainloop {
+            let (first_key, is_partial) = kv_tiles.tile(step);
             // S = Q·Kᵀ, over this warp's keys.
             let multiply = |acc: &Accumulator, first_key| {
                 let [_, keys] = acc.distribution().shape();
@@ -156,27 +172,27 @@ pub(super) fn attention_forward_portable<T: Half>(
                 None => multiply(&acc_s, warp_key),
             }
 
-            let origin = ScoreOrigin {
-                distribution: acc_s.distribution(),
-                head: work.head * group,
-                row: first_row,
-                key: kv_tiles.first_token(step) + warp_key,
-                rows_per_query: group,
-            };
+            let origin = ScoreOrigin::within(
+                acc_s.distribution(),
+                work,
+                first_row,
+                (first_key + warp_key, is_partial),
+            );
             let scores = transform.apply(&acc_s.get(), &origin, None);
             let p = softmax.update(&scores.values, &acc_o, &|| ());
             let p = dropout.apply(p, &origin);
 
             // O += P·V.
-            let v = smem_v.part(stage, [warp_key, warp_column], [warp_n, o_columns]);
             if is_repair {
                 for column in unroll((0..o_columns).step_by(16)) {
-                    let v = scores.zero_unseen_keys(&v.load(column, 16));
+                    let v = smem_v.load_part(stage, [warp_key, warp_column + column], [warp_n, 16]);
+                    let v = scores.zero_unseen_keys(&v);
                     acc_o
                         .piece([0, column], [warp_m, 16])
                         .mma(&p.cast::<T>(), &v);
                 }
             } else {
+                let v = smem_v.part(stage, [warp_key, warp_column], [warp_n, o_columns]);
                 v.add_weighted(&acc_o, &p);
             }
         }
@@ -190,7 +206,7 @@ pub(super) fn attention_forward_portable<T: Half>(
             cross_warp: cross_warp.as_ref(),
         };
         outputs.store(params, work, results);
-        if is_balanced {
+        if launch == Launch::Balanced {
             block.wait_for_readers();
         }
     });

@@ -3,29 +3,32 @@
 //!
 //! A tile is 64 rows of the heads that share a K/V head (PackGQA). Each of two warpgroups has half of
 //! O's columns. The *leader* also works out S and the softmax, and hands P to the *follower* through
-//! shared memory.
+//! shared memory. It does so one step late, so that the follower's P·V runs during the next softmax.
+//!
+//! There is room for only two stages, so they are cut in two rings. What only the leader reads is
+//! refilled without waiting for the follower: the keys, or of a latent cache all but the follower's half.
+
+use std::ops::Range;
+use std::slice::from_ref;
 
 use warploom_runtime::lang::{
-    Accumulator, Distribution, Half, NamedBarriers, Order, ReadWrite, SharedTile, Tile, TileVar,
-    WARPGROUP, Window, device, fence_async_proxy, kernel, mma_wait, overlap_launch, shared,
-    sync_block,
+    Accumulator, Distribution, Half, NamedBarriers, Order, ReadWrite, Ring, SharedTile, Stage,
+    Staged, Tile, TileVar, Val, WARPGROUP, Window, device, fence_async_proxy, kernel, mma_wait,
+    overlap_launch, shared, sync_block, unroll,
 };
 
 use super::dropout::Dropout;
 use super::mask::ScoreOrigin;
 use super::outputs::{Launch, Outputs, Results};
-use super::paged_kv::{KvHead, producers};
+use super::paged_kv::KvHead;
 use super::params::Params;
-use super::pipeline::HeadTiles;
+use super::producers::Producers;
 use super::scores::ScoreTransform;
 use super::{mma_dim, smem_dim};
 use crate::attention::Config;
 use crate::attention::batch::BatchFlags;
 use crate::attention::problem::AnyAttention;
 use crate::block::{MmaBlock, warp_any};
-
-/// Those that a producer needs for a balanced schedule and for pages.
-const PRODUCER_REGISTERS: u32 = 56;
 
 /// It takes the [`Outputs`] of its launch, and then the [`Params`].
 #[kernel]
@@ -41,39 +44,66 @@ pub(super) fn attention_forward_wide<T: Half>(
     let [head_dim, head_dim_v] = layer.head_dims;
     let [block_m, block_n] = config.tile;
     let o_columns = mma_dim(head_dim_v) / 2;
-    let group = layer.group();
 
-    let [q, k, v] = params.qkv::<T>();
     let sequences = params.sequences();
 
     let block = MmaBlock::new(config.mma_grid());
-    let k_ring = block.ring(config.stages);
-    let v_ring = if flags.is_latent {
-        k_ring
-    } else {
-        block.ring(config.stages)
-    };
-    block.pipeline().set_producers(producers(flags, block_n));
-    block.pipeline().set_producer_registers(PRODUCER_REGISTERS);
+    let leader_ring = block.ring(config.stages);
+    let shared_ring = block.ring(config.stages);
+    Producers::new(layer, flags, block_n).set(block.pipeline(), true, 2);
     let scheduler = outputs.scheduler(&sequences, layer, config);
     let smem_q = SharedTile::<T>::new([block_m, smem_dim(head_dim)], Order::RowMajor);
-    let smem_k = HeadTiles::new(k_ring, block_n, head_dim);
-    let smem_v = if flags.is_latent {
-        smem_k
-    } else {
-        HeadTiles::new(v_ring, block_n, head_dim_v)
+    // Each ring's tiles, with the column of the cache at which each starts.
+    let tiles_of = |ring: &Ring, columns: &[Range<u32>]| {
+        let tile = |columns: &Range<u32>| {
+            (
+                columns.start,
+                ring.tile::<T>([block_n, columns.len() as u32], Order::RowMajor),
+            )
+        };
+        Vec::from_iter(
+            columns
+                .iter()
+                .filter(|columns| !columns.is_empty())
+                .map(tile),
+        )
     };
+    let [all_keys, all_values] = layer.head_dims.map(|dim| 0..smem_dim(dim));
+    let [leader_tiles, shared_tiles] = match flags.is_latent {
+        true => [
+            tiles_of(leader_ring, &[0..o_columns, all_values.end..all_keys.end]),
+            tiles_of(shared_ring, from_ref(&(o_columns..all_values.end))),
+        ],
+        false => [
+            tiles_of(leader_ring, &[all_keys]),
+            tiles_of(shared_ring, &[all_values]),
+        ],
+    };
+    let all_tiles = [&leader_tiles[..], &shared_tiles].concat();
     let mailbox = Mailbox::<T>::new(config.tile);
 
     let producer = || {
         for work in scheduler {
             let kv_tiles = params.kv_tiles(&work, config);
-            let kv = KvHead::new(&sequences, layer, work.sequence, work.head);
+            let kv = KvHead::new(&sequences, layer, &work);
             for step in 0..kv_tiles.count {
-                kv.load_by_tma(&k, kv_tiles.first_token(step), k_ring, smem_k);
-                if !flags.is_latent {
-                    kv.load_by_tma(&v, kv_tiles.first_token(step), v_ring, smem_v);
+                let first_key = kv_tiles.first_token(step);
+                kv.produce(&params.k, first_key, leader_ring, &leader_tiles);
+                // A latent cache's stages come free too late to wait for memory.
+                if flags.is_latent && step + 1 < kv_tiles.count {
+                    kv.prefetch(
+                        &params.k,
+                        kv_tiles.first_token(step + 1),
+                        shared_ring,
+                        &all_tiles,
+                    );
                 }
+                let values = if flags.is_latent {
+                    &params.k
+                } else {
+                    &params.v
+                };
+                kv.produce(values, first_key, shared_ring, &shared_tiles);
             }
         }
     };
@@ -88,75 +118,101 @@ pub(super) fn attention_forward_wide<T: Half>(
             let kv_tiles = params.kv_tiles(&work, config);
             // TMA cannot pack a group's heads into rows. The last tile's S is done, since both
             // warpgroups have had its statistics.
-            let queries = work.sequence.queries;
-            let tile =
-                queries.packed_gqa_tile(&q, group, work.head, work.first_row, smem_q.shape());
+            let tile = work.queries::<T>(&params.q, smem_q.shape());
             smem_q.store(&tile.load(&Distribution::coalesced(tile.shape(), 2 * WARPGROUP, 8)));
             fence_async_proxy();
             sync_block();
 
             let acc_s = Accumulator::for_warpgroup(config.tile);
             let acc_o = Accumulator::for_warpgroup([block_m, o_columns]);
-            let softmax = params.online_softmax::<T>(acc_s.distribution());
+            let softmax = params.online_softmax(T::TYPE, acc_s.distribution());
             let [row_max, row_sum] = softmax.state();
-            // O += P·V, for one half of the columns.
-            let add_weighted = |p: &Tile<T>, stage, half: u32| {
-                let v = smem_v
-                    .all(stage)
-                    .part([0, half * o_columns], [block_n, o_columns]);
-                acc_o.mma(p, &v);
-                mma_wait(0);
-                v_ring.release();
+            let half_of = |stage: Stage, tiles: &[(u32, Staged<T>)], half: u32| {
+                stage
+                    .tile(&tiles[0].1)
+                    .part([0, half * o_columns], [block_n, o_columns])
             };
-            // With values of their own, the keys' stage is free once S is done.
-            let stage_of_values = |key_stage| {
-                if flags.is_latent {
-                    key_stage
-                } else {
-                    k_ring.release();
-                    v_ring.acquire()
+            // S (+)= Q·Kᵀ, over the columns that a ring's tiles have.
+            let multiply = |stage: Stage, tiles: &[(u32, Staged<T>)]| {
+                for &(column, tiles) in unroll(tiles) {
+                    let q = smem_q.part([0, column], [block_m, tiles.shape()[1]]);
+                    acc_s.mma_or_set(&q, &stage.tile(&tiles).t(), (column > 0).into());
                 }
             };
 
             if is_leader {
                 let transform =
-                    ScoreTransform::new(params, work.sequence, params.key_scale(work.head));
+                    ScoreTransform::new(params, work.sequence, params.key_scale(work.kv_head));
                 let dropout = Dropout::new(params, work.sequence);
                 for step in 0..kv_tiles.count {
-                    let stage = k_ring.acquire();
-                    acc_s.set_product(&smem_q, &smem_k.all(stage).t());
+                    let origin = ScoreOrigin::within(
+                        acc_s.distribution(),
+                        &work,
+                        work.first_row,
+                        kv_tiles.tile(step),
+                    );
+                    let own_stage = leader_ring.acquire();
+                    multiply(own_stage, &leader_tiles);
+                    if flags.is_latent {
+                        multiply(shared_ring.acquire(), &shared_tiles);
+                    }
                     mma_wait(0);
-                    let stage = stage_of_values(stage);
-                    let origin = ScoreOrigin {
-                        distribution: acc_s.distribution(),
-                        head: work.head * group,
-                        row: work.first_row,
-                        key: kv_tiles.first_token(step),
-                        rows_per_query: group,
+                    if step > 0 {
+                        mailbox.post();
+                    }
+                    let [keys_ring, values_ring] = match flags.is_latent {
+                        true => [shared_ring, leader_ring],
+                        false => [leader_ring, shared_ring],
                     };
+                    keys_ring.release();
+
                     let scores = transform.apply(&acc_s.get(), &origin, None);
                     let (p, correction) = softmax.update_apart(&scores.values);
                     let p = dropout.apply(p, &origin).cast::<T>();
-                    mailbox.send(&|| {
+                    rescale(&acc_o, &correction);
+                    let v = match flags.is_latent {
+                        true => half_of(own_stage, &leader_tiles, 0),
+                        false => half_of(shared_ring.acquire(), &shared_tiles, 0),
+                    };
+                    acc_o.mma(&p, &v);
+                    mailbox.write(&|| {
                         mailbox.p.store(&p);
                         mailbox.per_row.store(&correction);
                     });
-                    rescale(&acc_o, &correction);
-                    add_weighted(&p, stage, 0);
+                    mma_wait(0);
+                    values_ring.release();
                 }
-                mailbox.send(&|| {
+                if kv_tiles.count > 0 {
+                    mailbox.post();
+                }
+                mailbox.write(&|| {
                     mailbox.per_row.store(&row_max.get());
                     mailbox.sums(row_sum).store(&row_sum.get());
                 });
+                mailbox.post();
             } else {
-                for _ in 0..kv_tiles.count {
-                    let stage = stage_of_values(k_ring.acquire());
+                let pass_leader_stage = |step: Val<u32>| {
+                    if step < kv_tiles.count {
+                        leader_ring.acquire();
+                        leader_ring.release();
+                    }
+                };
+                pass_leader_stage(0.into());
+                for step in 0..kv_tiles.count {
+                    pass_leader_stage(step + 1);
+                    let v = half_of(
+                        shared_ring.acquire(),
+                        &shared_tiles,
+                        u32::from(!flags.is_latent),
+                    );
                     let (p, correction) = mailbox.receive(|| {
                         let correction = mailbox.per_row.load(row_max.distribution());
                         (mailbox.p.load(acc_s.distribution()), correction)
                     });
                     rescale(&acc_o, &correction);
-                    add_weighted(&p, stage, 1);
+                    acc_o.mma(&p, &v);
+                    mma_wait(0);
+                    shared_ring.release();
                 }
                 mailbox.receive(|| {
                     row_max.set(&mailbox.per_row.load(row_max.distribution()));
@@ -225,9 +281,13 @@ impl<T: Half> Mailbox<T> {
         self.barriers.arrive(Self::EMPTY);
     }
 
-    fn send(&self, write: &dyn Fn()) {
+    fn write(&self, write: &dyn Fn()) {
         self.barriers.sync(Self::EMPTY);
         write();
+    }
+
+    /// Lets the follower have what was written.
+    fn post(&self) {
         self.barriers.arrive(Self::FULL);
     }
 

@@ -3,7 +3,14 @@
 use std::ops::Add;
 
 use warploom_runtime::lang::ir::Type;
-use warploom_runtime::lang::{AnyVal, AnyView, Val, WARP, Warp, lane_index};
+use warploom_runtime::lang::{
+    AnyVal, AnyView, MAX_EXTENT, Val, WARP, Warp, lane_index, require, thread_index,
+};
+
+use super::sequences::{Sequence, Sequences};
+
+/// Those of a block.
+pub(in crate::attention) const THREADS: u32 = 256;
 
 /// How a head's columns are divided among neighbouring lanes.
 #[derive(Clone, Copy)]
@@ -61,12 +68,6 @@ impl HeadLanes {
         };
         (0..self.per_lane()).map(column).collect()
     }
-
-    /// The sum of all the head's lanes' terms.
-    pub(super) fn sum(self, terms: impl Iterator<Item = Val<f32>>) -> Val<f32> {
-        let own = terms.reduce(Add::add).unwrap_or_default();
-        Warp::split(self.lanes).commutative().reduce(own, Add::add)
-    }
 }
 
 impl HeadAt {
@@ -76,6 +77,29 @@ impl HeadAt {
             ([batch, token, head, column], self.is_present & is_inside)
         };
         columns.iter().map(element).collect()
+    }
+
+    /// The same head of one of a sequence's keys, in their tensor or in its pages.
+    pub(super) fn in_cache(
+        &self,
+        sequences: &Sequences,
+        sequence: Sequence,
+        key: Val<u32>,
+    ) -> Self {
+        let [.., head] = self.at;
+        let keys = sequence.keys;
+        let at =
+            sequences
+                .flags
+                .page_size
+                .map_or([keys.batch, keys.start + key, head], |page_size| {
+                    let page = sequences
+                        .tables
+                        .pages
+                        .load_where([keys.batch, key / page_size], self.is_present);
+                    [page, key % page_size, head]
+                });
+        Self { at, ..*self }
     }
 
     /// Some of its columns, with zeros for what is not there.
@@ -99,4 +123,72 @@ impl HeadAt {
 pub(super) fn widened(values: &[AnyVal]) -> Vec<Val<f32>> {
     let widen = |value: &AnyVal| value.cast(Type::F32).typed();
     values.iter().map(widen).collect()
+}
+
+/// The sum of the products of two heads' columns, in all their lanes.
+pub(super) fn dot(lanes: HeadLanes, a: &[Val<f32>], b: &[Val<f32>]) -> Val<f32> {
+    let own = a
+        .iter()
+        .zip(b)
+        .fold(Val::from(0.0), |sum, (a, &b)| a.mul_add(b, sum));
+    Warp::split(lanes.lanes).commutative().reduce(own, Add::add)
+}
+
+/// All the heads of all the tokens of a tensor, in order, and the blocks that they are divided among.
+#[derive(Clone, Copy)]
+pub(super) struct AllHeads {
+    count: Val<u32>,
+    tokens: Val<u32>,
+    heads: Val<u32>,
+    lanes: HeadLanes,
+    /// The heads that a thread has a part of.
+    per_thread: u32,
+}
+
+impl AllHeads {
+    pub(super) fn of(tensor: &AnyView, lanes: HeadLanes) -> Self {
+        let [batch, tokens, heads] = [0, 1, 2].map(|axis| tensor.shape()[axis].cast::<u64>());
+        let limit = u64::from(MAX_EXTENT / 2);
+        let count = (batch * tokens).min(limit + 1) * heads;
+        require(
+            count.le(limit),
+            "a tensor's tokens have more than {} heads",
+            &[&limit],
+        );
+        Self {
+            count: count.min(limit).cast(),
+            tokens: tensor.shape()[1].max(1),
+            heads: tensor.shape()[2],
+            lanes,
+            per_thread: 1,
+        }
+    }
+
+    /// With as many heads to a thread as give it so many columns, and at most four.
+    pub(super) fn with_columns(self, columns: u32) -> Self {
+        let per_thread = columns.div_ceil(self.lanes.per_lane().max(1)).min(4);
+        Self { per_thread, ..self }
+    }
+
+    fn per_block(self) -> u32 {
+        THREADS / self.lanes.lanes * self.per_thread
+    }
+
+    pub(super) fn blocks(self) -> Val<u32> {
+        self.count.div_ceil(self.per_block())
+    }
+
+    /// Those that this thread has a part of, in one of the [blocks](Self::blocks).
+    pub(super) fn of_block(self, block: Val<u32>) -> Vec<HeadAt> {
+        let first = block.min(MAX_EXTENT / 2 / self.per_block()) * self.per_block();
+        let head = |round: u32| {
+            let index = first + (round * THREADS + thread_index()) / self.lanes.lanes;
+            let token = index / self.heads;
+            HeadAt {
+                at: [token / self.tokens, token % self.tokens, index % self.heads],
+                is_present: index.lt(self.count),
+            }
+        };
+        (0..self.per_thread).map(head).collect()
+    }
 }

@@ -3,10 +3,11 @@
 
 use warploom_runtime::lang::{Dim, Distribution, Tile, Val};
 
-use super::scheduler::Share;
+use super::block_sparse::{BLOCK, BlockList};
 use super::sequences::{Sequence, bounded};
-use crate::attention::problem::Layer;
-use crate::attention::{Align, MAX_TOKENS};
+use super::work_tile::{Share, WorkTile};
+use crate::attention::layer::Layer;
+use crate::attention::{Align, MAX_TOKENS, Position};
 
 /// The mask of one sequence. Query `q` sees the keys from `q + start` up to but not including `q +
 /// end`.
@@ -15,15 +16,17 @@ pub(super) struct SequenceMask {
     pub(super) sequence: Sequence,
     /// The key on the diagonal for the first query: `seqlen_k - seqlen_q` if the mask is aligned to
     /// the bottom right.
-    pub(super) diagonal: Val<i32>,
+    diagonal: Val<i32>,
     /// `None` on a side with no limit.
     start: Option<Val<i32>>,
     end: Option<Val<i32>>,
 }
 
-/// The consecutive tiles that a mainloop streams: FlashAttention's `n_block_min..n_block_max`.
+/// The tiles that a mainloop streams: FlashAttention's `n_block_min..n_block_max`.
 #[derive(Clone, Copy)]
-pub(super) struct TileRange {
+pub(super) struct TileRange<'a> {
+    /// The blocks that they are cut from, if they are not consecutive.
+    list: Option<BlockList<'a>>,
     first: Val<u32>,
     pub(super) count: Val<u32>,
     /// The tokens of a tile.
@@ -41,15 +44,28 @@ pub(super) struct ScoreOrigin<'a> {
     pub(super) head: Val<u32>,
     pub(super) row: Val<u32>,
     pub(super) key: Val<u32>,
+    /// Whether the `visible` closures apply to it.
+    pub(super) is_partial: Val<bool>,
     /// The size of a group with PackGQA, and else 1.
     pub(super) rows_per_query: u32,
 }
 
-pub(super) fn signed(tokens: Val<u32>) -> Val<i32> {
+fn signed(tokens: Val<u32>) -> Val<i32> {
     tokens.bitcast()
 }
 
-impl TileRange {
+impl<'a> TileRange<'a> {
+    /// The tiles of a size that a list's blocks are cut into.
+    pub(super) fn listed(list: BlockList<'a>, size: u32) -> Self {
+        Self {
+            list: Some(list),
+            first: 0.into(),
+            count: list.count * (BLOCK / size),
+            size,
+            offset: 0.into(),
+        }
+    }
+
     /// The tiles that hold the tokens from `start` up to `end`, of `len` in all. They start on a
     /// multiple of `alignment`, which divides their `size`.
     fn covering(
@@ -70,6 +86,7 @@ impl TileRange {
         // The bounds here and in `first_token` change nothing, but show the compiler that nothing
         // wraps.
         Self {
+            list: None,
             first,
             offset,
             count: count.min(MAX_TOKENS as u32 / 16),
@@ -101,7 +118,18 @@ impl TileRange {
 
     /// The first token of one of its tiles.
     pub(super) fn first_token(&self, index: Val<u32>) -> Val<u32> {
-        (self.first + index).min(MAX_TOKENS as u32 / self.size) * self.size + self.offset
+        self.tile(index).0
+    }
+
+    /// That, and whether the `visible` closures apply to the tile.
+    pub(super) fn tile(&self, index: Val<u32>) -> (Val<u32>, Val<bool>) {
+        let index = (self.first + index).min(MAX_TOKENS as u32 / self.size);
+        let Some(list) = self.list else {
+            return (index * self.size + self.offset, true.into());
+        };
+        let per_block = BLOCK / self.size;
+        let (first, is_partial) = list.get(index / per_block);
+        (first + index % per_block * self.size, is_partial)
     }
 }
 
@@ -126,7 +154,12 @@ impl SequenceMask {
     }
 
     /// The K/V tiles that any query from the first of these to the last sees.
-    pub(super) fn kv_tiles(&self, queries: [Val<u32>; 2], size: u32, alignment: u32) -> TileRange {
+    pub(super) fn kv_tiles(
+        &self,
+        queries: [Val<u32>; 2],
+        size: u32,
+        alignment: u32,
+    ) -> TileRange<'static> {
         let [first, last] = queries.map(signed);
         let start = self.start.map(|start| first + start);
         let end = self.end.map(|end| last + end);
@@ -140,7 +173,7 @@ impl SequenceMask {
     }
 
     /// The tiles of queries that see any key from the first of these to the last.
-    pub(super) fn q_tiles(&self, keys: [Val<u32>; 2], size: u32) -> TileRange {
+    pub(super) fn q_tiles(&self, keys: [Val<u32>; 2], size: u32) -> TileRange<'static> {
         let [after_first, after_last] = keys.map(|key| signed(key) + 1);
         let len = keys[0]
             .lt(self.sequence.keys.len)
@@ -148,6 +181,25 @@ impl SequenceMask {
         let start = self.end.map(|end| after_first - end);
         let end = self.start.map(|start| after_last - start);
         TileRange::covering(start, end, len, size, size)
+    }
+
+    /// What a closure is told of the score at a head, a query and a key. It may index its inputs by
+    /// these, so padding repeats the last query and the last key.
+    pub(super) fn position(&self, [head, query, key]: [Val<u32>; 3]) -> Position {
+        let Sequence {
+            index,
+            queries,
+            keys,
+        } = self.sequence;
+        let query = query.min(queries.len.max(1) - 1);
+        let key = key.min(keys.len.max(1) - 1);
+        Position {
+            sequence: index,
+            head,
+            query,
+            key,
+            distance: signed(key) - (signed(query) + self.diagonal),
+        }
     }
 
     /// The key after the last that a query sees.
@@ -200,19 +252,33 @@ impl SequenceMask {
 }
 
 impl<'a> ScoreOrigin<'a> {
-    /// That of a tile with one row for each query.
+    /// That of a tile with one row for each query, and of [this](TileRange::tile) K/V tile.
     pub(super) fn new(
         distribution: &'a Distribution,
         head: Val<u32>,
         query: Val<u32>,
-        key: Val<u32>,
+        (key, is_partial): (Val<u32>, Val<bool>),
     ) -> Self {
         Self {
             distribution,
             head,
             row: query,
             key,
+            is_partial,
             rows_per_query: 1,
+        }
+    }
+
+    /// The same for some rows of a work tile, which may have several heads.
+    pub(super) fn within(
+        distribution: &'a Distribution,
+        work: &WorkTile,
+        row: Val<u32>,
+        keys: (Val<u32>, Val<bool>),
+    ) -> Self {
+        Self {
+            rows_per_query: work.packed_heads,
+            ..Self::new(distribution, work.head * work.packed_heads, row, keys)
         }
     }
 

@@ -1,19 +1,22 @@
 //! What a launch of the forward pass writes, which goes with how it divides the work.
 
 use warploom_runtime::lang::{
-    Accumulator, DeviceIterator, Dim, Element, Float, In, Out, Parameter, Tile, Val, device, unroll,
+    Accumulator, DeviceIterator, Dim, Element, Float, In, Out, Parameter, Tile, Val, device,
+    shared, unroll,
 };
 
-use super::balance::{Balance, BalancedScheduler, LongSequences};
+use super::balance::{Balance, BalancedScheduler};
 use super::cross_warp::CrossWarpReduction;
 use super::epilogue::Epilogue;
 use super::kv_tiles::interleaved;
+use super::long_sequences::LongSequences;
 use super::params::{Params, token_major, with_heads};
-use super::scheduler::{Partition, Share, TileScheduler, WorkTile};
+use super::scheduler::TileScheduler;
 use super::sequences::{Sequences, TokenRange};
+use super::work_tile::{Partition, Share, WorkTile};
 use crate::attention::Config;
 use crate::attention::batch::BatchFlags;
-use crate::attention::problem::Layer;
+use crate::attention::layer::Layer;
 use crate::block::softmax::{OnlineSoftmax, SoftmaxStats, max_finite};
 
 /// How a launch divides the work, and the parameters that it has for that.
@@ -26,9 +29,8 @@ pub(in crate::attention) enum Launch {
     Repair,
     /// Each sequence's keys are in equal splits: the [`Partials`], and the count of splits.
     SplitKv,
-    /// [Balanced](super::balance), before any launch of this configuration for the long sequences:
-    /// `out`, `lse`, the [`Partials`], the cuts, and any list of [`LongSequences`].
-    Balanced { long: Option<Config> },
+    /// [Balanced](super::balance): `out`, `lse`, the [`Partials`], and the cuts.
+    Balanced,
 }
 
 /// The results for some of a sequence's keys, in the slots along their first axis. The row max and
@@ -101,7 +103,7 @@ impl<T: Float> Outputs<T> {
             );
             (out, per_row("lse", flags.has_lse))
         });
-        let partials = matches!(launch, Launch::SplitKv | Launch::Balanced { .. }).then(|| {
+        let partials = matches!(launch, Launch::SplitKv | Launch::Balanced).then(|| {
             let is_aligned = head_dim_v.is_multiple_of(4) && !layer.is_batch_invariant;
             Partials {
                 out: with_heads(
@@ -115,10 +117,10 @@ impl<T: Float> Outputs<T> {
             }
         });
         let balance = match (launch, &partials) {
-            (Launch::Balanced { long }, Some(partials)) => Some(Balance {
+            (Launch::Balanced, Some(partials)) => Some(Balance {
                 cuts: Out::declare("cuts"),
                 most_queries: partials.out.shape()[1],
-                long: long.map(|long| (Out::declare("long"), Partition::forward(layer, long))),
+                stash: config.is_hopper().then(|| shared([3])),
             }),
             _ => None,
         };
@@ -240,7 +242,7 @@ impl<'a> Finished<'a> {
             ..
         } = results;
         let layer = params.layer;
-        let group = layer.group();
+        let group = work.packed_heads;
         // Of all that have seen other keys of a row, only the first counts its sink.
         let has_sink = work.share.is_first() & (results.is_first_of_row | cross_warp.is_none());
         let sink = |[row, _]: [Val<u32>; 2]| {
@@ -257,7 +259,7 @@ impl<'a> Finished<'a> {
             Some(cross_warp) => cross_warp.combine_stats(&own_stats),
             None => own_stats,
         };
-        let scales = stats.o_scales() * (params.value_scale(work.head) * layer.dropout_scale());
+        let scales = stats.o_scales() * (params.value_scale(work.kv_head) * layer.dropout_scale());
         stats.sanitize(acc_o, &scales, layer.element);
         Self {
             layer,
@@ -278,7 +280,7 @@ impl<'a> Finished<'a> {
         } = self.results;
         let shape @ [_, columns] = acc_o.distribution().shape();
         let tile = |first_row, shape| {
-            queries.packed_gqa_tile(out, layer.group(), work.head, first_row, shape)
+            queries.packed_gqa_tile(out, work.packed_heads, work.head, first_row, shape)
         };
         let o = if self.results.has_columns_apart {
             interleaved(&acc_o.get())
@@ -302,14 +304,20 @@ impl<'a> Finished<'a> {
     /// Stores values that all the warps of a row have. The first of them does.
     #[device]
     fn store_per_row(&self, queries: TokenRange, outputs: &[PerRow]) {
-        let Self { layer, work, .. } = *self;
+        let work = self.work;
         let [first_row, _] = self.results.origin;
         if self.results.is_first_of_row {
             for &(tensor, values) in unroll(outputs) {
                 let tensor = token_major(tensor);
                 let values = values();
                 queries
-                    .packed_gqa_tile(&tensor, layer.group(), work.head, first_row, values.shape())
+                    .packed_gqa_tile(
+                        &tensor,
+                        work.packed_heads,
+                        work.head,
+                        first_row,
+                        values.shape(),
+                    )
                     .store(&values);
             }
         }

@@ -1,15 +1,18 @@
 //! The parameters that the kernels have in common. They follow those in a kernel's own signature.
 
-use warploom_runtime::lang::{
-    Access, AnyView, Distribution, Element, Half, In, Parameter, Val, View,
-};
+use warploom_runtime::lang::{Access, AnyView, Distribution, Element, In, Parameter, Val, View};
 
+use warploom_runtime::lang::ir::Type;
+
+use super::block_sparse::{BLOCK, BlockList};
 use super::mask::{SequenceMask, TileRange};
 use super::repair::kv_tile_alignment;
-use super::scheduler::WorkTile;
-use super::sequences::{Sequences, Side, bounded};
+use super::sequences::{Sequence, Sequences, Side, bounded, last_at_most};
+use super::work_tile::WorkTile;
 use crate::attention::batch::BatchFlags;
-use crate::attention::problem::{AnyAttention, Layer, ScoreMod};
+use crate::attention::closures::Closures;
+use crate::attention::layer::Layer;
+use crate::attention::problem::AnyAttention;
 use crate::attention::{Config, MAX_TOKENS};
 use crate::block::OnlineSoftmax;
 
@@ -26,11 +29,15 @@ pub(super) struct Params<'a> {
     /// Likewise, with `head_dim_v`.
     pub(super) v: AnyView,
     pub(super) tables: Tables,
+    /// `q_descale`, for each K/V head.
+    query_scales: In<f32>,
     /// One more score for each head.
     pub(super) sinks: In<f32>,
     seed: Val<u64>,
     device_seed: In<u64>,
-    pub(super) score_mod: Box<ScoreMod>,
+    /// The [`BlockList`]s of the side that the kernel keeps resident.
+    block_lists: In<u32, 4>,
+    pub(super) closures: Box<dyn Closures>,
 }
 
 /// Where each sequence's tokens are, and how they are stored.
@@ -68,7 +75,7 @@ impl<'a> Params<'a> {
         let layer = &attention.layer;
         let [head_dim, head_dim_v] = layer.head_dims;
         let cache_type = flags.fp8_cache.unwrap_or(layer.element);
-        let q = AnyView::declare("q", layer.element, 4, false);
+        let q = AnyView::declare("q", layer.input, 4, false);
         let k = AnyView::declare("k", cache_type, 4, false);
         let v = AnyView::declare("v", cache_type, 4, false);
 
@@ -96,14 +103,16 @@ impl<'a> Params<'a> {
             v,
             q: with_any_heads(q, layer.heads, head_dim, flags.aligned_inputs),
             tables: Tables::declare("tables"),
+            query_scales: In::declare("query_scales"),
             sinks: In::declare("sinks"),
             seed: Val::declare("seed"),
             device_seed: In::declare("device_seed"),
-            score_mod: attention.score_mod(),
+            block_lists: In::declare("block_lists"),
+            closures: attention.closures(),
         }
     }
 
-    /// Q, K and V, where the cache is not of 8-bit floats.
+    /// Q, K and V, where they have one type.
     pub(super) fn qkv<T: Element>(&self) -> [In<T, 4>; 3] {
         [
             self.q.clone().typed(),
@@ -116,33 +125,92 @@ impl<'a> Params<'a> {
         Sequences::new(&self.tables, self.flags, self.q.shape(), self.k.shape())
     }
 
-    /// The K/V tiles of a tile of queries, or of its share of them.
-    pub(super) fn kv_tiles(&self, work: &WorkTile, config: Config) -> TileRange {
-        let alignment = kv_tile_alignment(self.layer, self.flags, config);
-        SequenceMask::new(self.layer, work.sequence)
-            .kv_tiles(work.tokens, config.tile[1], alignment)
-            .share(work.share)
+    /// The blocks of the other side that go with a token, under a block-sparse mask.
+    fn block_list(
+        &self,
+        sequence: Sequence,
+        kv_head: Val<u32>,
+        token: Val<u32>,
+    ) -> Option<BlockList<'_>> {
+        let list = || BlockList::of(&self.block_lists, sequence.index, kv_head, token);
+        self.flags.has_block_mask.then(list)
     }
 
-    /// For weights that are rounded to `T`, and tiles of S in this distribution.
-    pub(super) fn online_softmax<T: Half>(&self, scores: &Distribution) -> OnlineSoftmax {
+    /// The K/V tiles of a tile of queries, or of its share of them.
+    pub(super) fn kv_tiles(&self, work: &WorkTile, config: Config) -> TileRange<'_> {
+        let [_, block_n] = config.tile;
+        let all = match self.block_list(work.sequence, work.kv_head, work.tokens[0]) {
+            Some(list) => TileRange::listed(list, block_n),
+            None => self.kv_tiles_in_reach(work, config),
+        };
+        all.share(work.share)
+    }
+
+    /// Those that the layer's mask leaves it.
+    pub(super) fn kv_tiles_in_reach(&self, work: &WorkTile, config: Config) -> TileRange<'static> {
+        let alignment = kv_tile_alignment(self.layer, self.flags, config);
+        SequenceMask::new(self.layer, work.sequence).kv_tiles(
+            work.tokens,
+            config.tile[1],
+            alignment,
+        )
+    }
+
+    /// The tiles of so many queries that see a tile of keys.
+    pub(super) fn q_tiles(&self, work: &WorkTile, size: u32) -> TileRange<'_> {
+        match self.block_list(work.sequence, work.kv_head, work.tokens[0]) {
+            Some(list) => TileRange::listed(list, size),
+            None => SequenceMask::new(self.layer, work.sequence).q_tiles(work.tokens, size),
+        }
+    }
+
+    /// Whether the masks leave any of a square tile of scores, at a query and a key that are multiples
+    /// of its side, and whether the `visible` closures apply to it.
+    pub(super) fn sees(
+        &self,
+        sequence: Sequence,
+        kv_head: Val<u32>,
+        [query, key]: [Val<u32>; 2],
+        side: u32,
+    ) -> (Val<bool>, Val<bool>) {
+        let tiles = SequenceMask::new(self.layer, sequence).kv_tiles(
+            [query, query + (side - 1)],
+            side,
+            side,
+        );
+        let is_in_reach = query.lt(sequence.queries.len)
+            & ((key - tiles.first_token(0.into())) / side).lt(tiles.count);
+        let Some(list) = self.block_list(sequence, kv_head, query) else {
+            return (is_in_reach, true.into());
+        };
+        let (first, is_partial) =
+            list.get(last_at_most(list.count, key, &|index| list.get(index).0));
+        (is_in_reach & (key - first).lt(BLOCK), is_partial)
+    }
+
+    /// For weights that are rounded to a type, and tiles of S in this distribution.
+    pub(super) fn online_softmax(&self, weights: Type, scores: &Distribution) -> OnlineSoftmax {
         // The bound on the keys reaches the rounding of P.
         let max_keys = match self.layer.is_batch_invariant {
             true => (MAX_TOKENS as u32).into(),
             false => self.sequences().capacity(Side::Keys),
         };
-        OnlineSoftmax::new::<T>(
+        OnlineSoftmax::of(
+            weights,
             scores,
             max_keys,
-            self.layer.fused_scale(self.flags.has_scales),
+            self.layer.fused_scale(self.flags.scales_scores()),
         )
     }
 
-    /// What the stored keys of a head are multiplied by, if anything.
+    /// What the products of a head's stored keys and their queries are multiplied by, if anything.
     pub(super) fn key_scale(&self, kv_head: Val<u32>) -> Option<Val<f32>> {
-        self.flags
-            .has_scales
-            .then(|| self.tables.key_scales.load(kv_head))
+        let of_keys = self.flags.has_scales.then_some(&self.tables.key_scales);
+        let of_queries = self.flags.has_query_scales.then_some(&self.query_scales);
+        let scales = of_keys.into_iter().chain(of_queries);
+        scales
+            .map(|scales| scales.load(kv_head))
+            .reduce(|a, b| a * b)
     }
 
     /// What the stored values of a head are multiplied by.

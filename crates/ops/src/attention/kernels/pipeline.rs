@@ -6,7 +6,7 @@ use warploom_runtime::lang::{
     overlap_launch,
 };
 
-use super::scheduler::WorkTile;
+use super::work_tile::WorkTile;
 use super::{mma_dim, smem_dim};
 use crate::attention::batch::BatchFlags;
 use crate::attention::{Config, Tier};
@@ -47,7 +47,12 @@ impl<T: Element> HeadTiles<T> {
         Self {
             staged: ring.tile(shape, Order::RowMajor),
             shape,
-            mma_columns: mma_dim(head_dim),
+            // The K of an MMA is 32 bytes.
+            mma_columns: if size_of::<T>() == 1 {
+                shape[1]
+            } else {
+                mma_dim(head_dim)
+            },
         }
     }
 
@@ -71,8 +76,8 @@ impl<T: Element> HeadTiles<T> {
 impl<'a> BlockPipeline<'a> {
     pub(super) fn new(block: &'a MmaBlock, config: Config) -> Self {
         let buffers = match config.tier {
-            Tier::Portable { .. } => 1,
             Tier::Hopper { buffers, .. } => buffers,
+            _ => 1,
         };
         Self {
             block,
@@ -83,11 +88,12 @@ impl<'a> BlockPipeline<'a> {
     }
 
     /// Leaves the producer the fewest registers that `setmaxnreg` allows, if the consumers need the
-    /// rest for accumulators of so many columns. A producer that has sequences to look up cannot do
+    /// rest for accumulators of so many columns. A producer that has sequences or blocks to look up cannot do
     /// with so few.
     pub(super) fn shrink_producer_for(&self, columns: u32, flags: BatchFlags) {
         let [warpgroups, _] = self.config.warp_grid();
-        if flags.is_dense() && warpgroups == 2 && self.config.registers_for(columns) > 176 {
+        let looks_up = !flags.is_dense() || flags.has_block_mask;
+        if !looks_up && warpgroups == 2 && self.config.registers_for(columns) > 176 {
             self.block.pipeline().set_producer_registers(24);
         }
     }

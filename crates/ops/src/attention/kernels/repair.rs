@@ -7,16 +7,17 @@
 //! exits at once if the first launch's results are finite, and else works them out again with zeros
 //! for those keys.
 
+use warploom_runtime::lang::ir::Type;
 use warploom_runtime::lang::{
     Block, DeviceIterator, Distribution, Float, ReadWrite, Val, Window, block_size, device, exit,
     overlap_launch,
 };
 
-use super::scheduler::WorkTile;
 use super::tma_box_rows;
+use super::work_tile::WorkTile;
 use crate::attention::Config;
 use crate::attention::batch::BatchFlags;
-use crate::attention::problem::Layer;
+use crate::attention::layer::Layer;
 
 /// The configuration of the repair launch.
 pub(super) fn repair_config(layer: &Layer) -> Config {
@@ -32,7 +33,9 @@ pub(super) fn repair_config(layer: &Layer) -> Config {
 pub(super) fn kv_tile_alignment(layer: &Layer, flags: BatchFlags, config: Config) -> u32 {
     let [_, block_n] = config.tile;
     match flags.page_size {
-        _ if !layer.skips_first_keys() || layer.is_batch_invariant => block_n,
+        _ if !layer.skips_first_keys() || layer.has_fixed_tiles(flags) => block_n,
+        // Transposed values are in whole tiles.
+        _ if layer.input == Type::E4M3 && config.is_hopper() => block_n,
         // A TMA box lies in one page.
         Some(page_size) if config.is_hopper() => tma_box_rows(page_size, block_n),
         // One draw of Philox serves keys from the same aligned sixteen.
@@ -43,8 +46,8 @@ pub(super) fn kv_tile_alignment(layer: &Layer, flags: BatchFlags, config: Config
 
 /// Whether the K/V tiles of a configuration may have keys that no query sees.
 pub(in crate::attention) fn needs_repair(layer: &Layer, flags: BatchFlags, config: Config) -> bool {
-    layer.closures_may_hide
-        || layer.skips_first_keys() && kv_tile_alignment(layer, flags, config) > 1
+    let starts_early = layer.skips_first_keys() && kv_tile_alignment(layer, flags, config) > 1;
+    config != Config::SIMT && (layer.closures_may_hide || starts_early)
 }
 
 /// Ends a block if the first launch left it nothing to repair. It comes before any

@@ -3,7 +3,7 @@
 use warploom_runtime::lang::ir::Type;
 use warploom_runtime::lang::{AnyView, In, Parameter, Val};
 
-use super::head_lanes::{Column, HeadAt, HeadLanes, widened};
+use super::head_lanes::{Column, HeadAt, HeadLanes, dot, widened};
 use crate::elementwise::RopeStyle;
 
 /// What a kernel must know of a [`Rotary`](crate::attention::Rotary) while it is traced.
@@ -114,7 +114,7 @@ impl Rotation {
         let columns = lanes.columns();
         let pairing = self.pairing(&columns);
         let inverse_rms = self.flags.has_norm.then(|| {
-            let squares = lanes.sum(values.iter().map(|&value| value * value));
+            let squares = dot(lanes, &values, &values);
             squares
                 .mul_add(1.0 / self.size as f32, self.epsilon)
                 .fast_rsqrt()

@@ -9,100 +9,15 @@
 //! and down in turn, ending with the cheapest tiles.
 
 use warploom_runtime::lang::{
-    DeviceIterator, MAX_EXTENT, Val, Vars, block_coordinates, range, require, resident_blocks,
+    DeviceIterator, MAX_EXTENT, Val, Var, Vars, block_coordinates, range, require, resident_blocks,
     set_grid, sync_warp, when,
 };
 
-use super::balance::LongSequences;
-use super::sequences::{Sequence, Sequences, Side, last_at_most};
-use crate::attention::problem::Layer;
-use crate::attention::{Config, MAX_TOKENS};
-
-/// How a batch is cut into tiles.
-#[derive(Clone, Copy)]
-pub(super) struct Partition {
-    /// The tokens that are cut.
-    pub(super) side: Side,
-    pub(super) heads: usize,
-    /// The size of a group with PackGQA, and else 1.
-    pub(super) rows_per_token: u32,
-    pub(super) block_m: u32,
-}
-
-impl Partition {
-    /// Tiles of one head's queries.
-    pub(super) fn queries(layer: &Layer, block_m: u32) -> Self {
-        Self {
-            side: Side::Queries,
-            heads: layer.heads,
-            rows_per_token: 1,
-            block_m,
-        }
-    }
-
-    /// Those of a kernel of the forward pass.
-    pub(super) fn forward(layer: &Layer, config: Config) -> Self {
-        let by_head = Self::queries(layer, config.tile[0]);
-        if !config.packs_gqa() {
-            return by_head;
-        }
-        Self {
-            heads: layer.kv_heads,
-            rows_per_token: layer.group(),
-            ..by_head
-        }
-    }
-
-    /// One of the tiles of a sequence's head, with all its keys.
-    pub(super) fn tile(&self, sequence: Sequence, head: Val<u32>, index: Val<u32>) -> WorkTile {
-        let Self {
-            side,
-            rows_per_token,
-            block_m,
-            ..
-        } = *self;
-        // The bound changes nothing, but shows the compiler that the product does not wrap.
-        let first_row = index.min(2 * MAX_TOKENS as u32 / block_m) * block_m;
-        let last_token =
-            ((first_row + (block_m - 1)) / rows_per_token).min(sequence.tokens(side).len - 1);
-        WorkTile {
-            sequence,
-            head,
-            first_row,
-            tokens: [first_row / rows_per_token, last_token],
-            share: Share::All,
-            is_in_reverse_wave: false.into(),
-        }
-    }
-}
-
-/// Which of a tile's keys fall to one block.
-#[derive(Clone, Copy)]
-pub(super) enum Share {
-    All,
-    /// One of so many nearly equal splits.
-    Split {
-        index: Val<u32>,
-        count: Val<u32>,
-    },
-    /// Some steps of a [balanced](super::balance) schedule. Unless they are all, their results go to
-    /// a slot.
-    Piece {
-        steps: [Val<u32>; 2],
-        slot: Val<u32>,
-        is_whole: Val<bool>,
-    },
-}
-
-impl Share {
-    pub(super) fn is_first(&self) -> Val<bool> {
-        match *self {
-            Self::All => true.into(),
-            Self::Split { index, .. } => index.eq(0),
-            Self::Piece { slot, .. } => (slot % 2).eq(1),
-        }
-    }
-}
+use super::long_sequences::LongSequences;
+use super::sequences::{Sequences, Side, last_at_most};
+use super::work_tile::{Partition, Share, WorkTile};
+use crate::attention::Config;
+use crate::attention::layer::Layer;
 
 /// A loop over it has the tiles that fall to this block.
 #[derive(Clone, Copy)]
@@ -118,21 +33,6 @@ pub(super) struct TileScheduler<'a> {
     splits: Val<u32>,
     /// The only varlen sequences that it has, if not all.
     long: Option<&'a LongSequences>,
-}
-
-/// One tile of one head of one sequence.
-#[derive(Clone, Copy)]
-pub(super) struct WorkTile {
-    pub(super) sequence: Sequence,
-    pub(super) head: Val<u32>,
-    /// Counted within the sequence.
-    pub(super) first_row: Val<u32>,
-    /// Its first token and its last.
-    pub(super) tokens: [Val<u32>; 2],
-    pub(super) share: Share,
-    /// Whether its wave is assigned in reverse. The tiles of such a wave end together, and those of
-    /// the others start together.
-    pub(super) is_in_reverse_wave: Val<bool>,
 }
 
 impl<'a> TileScheduler<'a> {
@@ -154,12 +54,15 @@ impl<'a> TileScheduler<'a> {
     ) -> Self {
         let all = Self::ungrouped(sequences, partition);
         let is_varlen = sequences.offsets(partition.side).is_some();
-        let costs_differ = layer.mask.left.is_some() || layer.mask.right.is_some() || is_varlen;
+        let costs_differ = layer.mask.left.is_some()
+            || layer.mask.right.is_some()
+            || is_varlen
+            || sequences.flags.has_block_mask;
         let waves = if costs_differ { config.raster_waves } else { 0 };
 
         // A raster group is made of whole K/V heads: the fewest that last so many waves, and then
         // evened out.
-        let heads_per_kv = (partition.heads / layer.kv_heads) as u32;
+        let heads_per_kv = partition.heads_per_kv;
         let tiles_per_sequence = if is_varlen {
             all.tiles_per_head / sequences.count().max(1)
         } else {
@@ -202,6 +105,7 @@ impl<'a> TileScheduler<'a> {
             heads,
             rows_per_token,
             block_m,
+            ..
         } = partition;
         let tokens = sequences.capacity(side);
         let count = sequences.count();
@@ -300,11 +204,12 @@ impl<'a> TileScheduler<'a> {
         &self,
         [batch, head, tile]: [Val<u32>; 3],
         is_in_reverse_wave: Val<bool>,
+        key_length: Option<Val<u32>>,
         body: &dyn Fn(WorkTile),
     ) {
         let side = self.partition.side;
         let [sequence, tile] = self.find_sequence(tile).unwrap_or([batch, tile]);
-        let sequence = self.sequences.get(sequence);
+        let sequence = self.sequences.get_with(sequence, key_length);
         let share = match self.splits.constant() {
             Some(1) => Share::All,
             _ => Share::Split {
@@ -352,11 +257,11 @@ impl<'a> TileScheduler<'a> {
             }
         });
         if real.is_persistent {
-            let visit = |wave| real.visit(real.coordinates_in(wave), (wave % 2).eq(1), body);
+            let visit = |wave| real.visit(real.coordinates_in(wave), (wave % 2).eq(1), None, body);
             return range(0, real.waves()).for_each(visit);
         }
         let [block] = block_coordinates::<1>();
-        let visit = || real.visit(real.coordinates(block), false.into(), body);
+        let visit = || real.visit(real.coordinates(block), false.into(), None, body);
         match real.long {
             Some(_) => when(block.lt(real.batch_heads * real.tiles_per_head), visit),
             None => visit(),
@@ -364,7 +269,7 @@ impl<'a> TileScheduler<'a> {
     }
 
     /// A loop over a persistent block's tiles, whose body is also given a closure that decodes the
-    /// next tile's index. That is a long chain of divisions, so the body calls it, once, where it
+    /// next tile's index and loads its length. That is a long chain of divisions, so the body calls it, once, where it
     /// would otherwise wait for an MMA.
     pub(super) fn for_each_with_lookahead(&self, body: &dyn Fn(WorkTile, &dyn Fn())) {
         // An empty varlen tile skips the body.
@@ -372,6 +277,8 @@ impl<'a> TileScheduler<'a> {
             return self.visit_all(&|work| body(work, &|| {}));
         }
         let next = Vars::new(self.coordinates_in(0.into()));
+        let next_length = || self.sequences.key_length(next.get()[0]);
+        let length = next_length().map(Var::new);
         range(0, self.waves()).for_each(|wave| {
             let [batch, head, tile] = next.get();
             // The bound changes nothing, but tells the compiler again what the variable has lost.
@@ -381,12 +288,18 @@ impl<'a> TileScheduler<'a> {
             let decode_next = || {
                 when((wave + 1).lt(self.waves()), || {
                     next.set(self.coordinates_in(wave + 1));
+                    length
+                        .zip(next_length())
+                        .inspect(|(length, next)| length.set(*next));
                     sync_warp();
                 });
             };
-            self.visit(coordinates, (wave % 2).eq(1), &|work| {
-                body(work, &decode_next)
-            });
+            self.visit(
+                coordinates,
+                (wave % 2).eq(1),
+                length.map(|length| length.get()),
+                &|work| body(work, &decode_next),
+            );
         });
     }
 }

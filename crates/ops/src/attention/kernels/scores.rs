@@ -3,9 +3,9 @@
 
 use std::f32::consts::LOG2_E;
 
-use warploom_runtime::lang::{Distribution, Element, Tile, Val, branch};
+use warploom_runtime::lang::{Distribution, Element, Tile, Val, branch, device, sync_warp};
 
-use super::mask::{ScoreOrigin, SequenceMask, signed};
+use super::mask::{ScoreOrigin, SequenceMask};
 use super::params::Params;
 use super::sequences::Sequence;
 use crate::attention::{Position, Score};
@@ -14,13 +14,20 @@ use crate::block::softmax::times;
 /// The magnitude past which an LSE's rounding would show in P.
 const LARGE_LSE: f32 = 1024.0;
 
+/// The scores of a thread whose `visible` closures may overlap, under a block-sparse mask.
+const FILTERED_AT_ONCE: usize = 8;
+
 /// Turns one sequence's products Q·Kᵀ into scores.
 pub(super) struct ScoreTransform<'a> {
     params: &'a Params<'a>,
     pub(super) mask: SequenceMask,
     /// The softmax scale, times that of the cache's keys.
     scale: Val<f32>,
+    /// It again, if it is left to the softmax.
+    fused_scale: Option<f32>,
     masks_padded_rows: bool,
+    /// The change whose result the derivatives are by, if they are not by the scaled products.
+    by: Option<usize>,
 }
 
 /// A tile of S.
@@ -62,8 +69,78 @@ impl<'a> ScoreTransform<'a> {
             params,
             mask: SequenceMask::new(layer, sequence),
             scale,
+            fused_scale: layer.fused_scale(key_scale.is_some()),
             masks_padded_rows: false,
+            by: None,
         }
+    }
+
+    /// With derivatives by the bias.
+    pub(super) fn by_bias(self) -> Self {
+        Self {
+            by: self.params.layer.bias,
+            ..self
+        }
+    }
+
+    /// The score of one product that the layer's mask does not hide, at a head, a query and a key, or
+    /// −∞ unless it `is_present`.
+    #[device]
+    pub(super) fn one(&self, product: Val<f32>, at: [Val<u32>; 3], is_present: Val<bool>) -> Score {
+        let Params {
+            layer, closures, ..
+        } = self.params;
+        let at = self.mask.position(at);
+        let hidden = Val::from(f32::NEG_INFINITY);
+        let [value, slope] = if layer.changes + layer.filters == 0 {
+            [
+                is_present.select(times(product, self.scale), hidden),
+                1.0.into(),
+            ]
+        } else if is_present {
+            let score = self.changed(product, &at);
+            [
+                closures.is_visible(&at).select(score.value, hidden),
+                score.slope,
+            ]
+        } else {
+            [hidden, 0.0.into()]
+        };
+        Score { value, slope }
+    }
+
+    fn changed(&self, product: Val<f32>, at: &Position) -> Score {
+        let scaled = Score {
+            value: times(product, self.scale),
+            slope: 1.0.into(),
+        };
+        self.params.closures.change(scaled, at, self.by)
+    }
+
+    /// The scores with −∞ where the `visible` closures say so.
+    fn filtered(&self, scores: &Tile<f32>, origin: &ScoreOrigin) -> Tile<f32> {
+        if self.params.layer.filters == 0 {
+            return scores.clone();
+        }
+        let filter = |(index, (&score, at)): (usize, (&Val<f32>, [Val<u32>; 3]))| {
+            // The closures' loads must not all be hoisted, for want of registers.
+            if index % FILTERED_AT_ONCE == 0 && self.params.flags.has_block_mask {
+                sync_warp();
+            }
+            let is_visible = self.params.closures.is_visible(&self.mask.position(at));
+            is_visible.select(score, f32::NEG_INFINITY)
+        };
+        branch(origin.is_partial, |is_partial| {
+            if !is_partial {
+                return scores.clone();
+            }
+            let values = scores
+                .values()
+                .iter()
+                .zip(origin.thread_coordinates())
+                .enumerate();
+            Tile::from_values(scores.distribution(), values.map(filter).collect())
+        })
     }
 
     /// Whether to hide all keys from the rows past the last query. That is needed only where rows
@@ -87,14 +164,15 @@ impl<'a> ScoreTransform<'a> {
         // Few tiles need either step. With a branch for each, all tiles would be copied from
         // register to register.
         let needs_mask = self.mask.crosses(origin, self.masks_padded_rows);
-        let is_rare = needs_mask | large_lse.map_or(false.into(), |lse| lse.is_present);
+        let needs_filter = origin.is_partial & (self.params.layer.filters > 0);
+        let is_rare =
+            needs_mask | needs_filter | large_lse.map_or(false.into(), |lse| lse.is_present);
         let values = branch(is_rare, |is_rare| {
             if !is_rare {
                 return scores.values.clone();
             }
-            let values = self
-                .mask
-                .apply(&scores.values, origin, self.masks_padded_rows);
+            let values = self.filtered(&scores.values, origin);
+            let values = self.mask.apply(&values, origin, self.masks_padded_rows);
             match large_lse {
                 Some(lse) => Scores {
                     values,
@@ -108,15 +186,10 @@ impl<'a> ScoreTransform<'a> {
     }
 
     fn unmasked(&self, products: &Tile<f32>, origin: &ScoreOrigin) -> Scores {
-        let Params {
-            layer,
-            flags,
-            score_mod,
-            ..
-        } = self.params;
+        let layer = self.params.layer;
         let distribution = products.distribution();
         let may_have_unseen_keys = layer.closures_may_hide || layer.skips_first_keys();
-        if let Some(fused_scale) = layer.fused_scale(flags.has_scales) {
+        if let Some(fused_scale) = self.fused_scale {
             let derivatives = Tile::filled(distribution, 1.0);
             return Scores {
                 values: products.clone(),
@@ -126,38 +199,12 @@ impl<'a> ScoreTransform<'a> {
             };
         }
 
-        let Sequence {
-            index: sequence,
-            queries,
-            keys,
-        } = self.mask.sequence;
-        let mut values = Vec::new();
-        let mut derivatives = Vec::new();
-        for (&product, [head, query, key]) in
-            products.values().iter().zip(origin.thread_coordinates())
-        {
-            // A closure may index its inputs by these, so padding repeats the last query and the
-            // last key.
-            let query = query.min(queries.len.max(1) - 1);
-            let key = key.min(keys.len.max(1) - 1);
-            let distance = signed(key) - (signed(query) + self.mask.diagonal);
-            let scaled = Score {
-                value: times(product, self.scale),
-                slope: 1.0.into(),
-            };
-            let score = score_mod(
-                scaled,
-                &Position {
-                    sequence,
-                    head,
-                    query,
-                    key,
-                    distance,
-                },
-            );
-            values.push(score.value);
-            derivatives.push(score.slope);
-        }
+        let change = |(&product, at): (&Val<f32>, [Val<u32>; 3])| {
+            let score = self.changed(product, &self.mask.position(at));
+            (score.value, score.slope)
+        };
+        let places = origin.thread_coordinates();
+        let (values, derivatives) = products.values().iter().zip(places).map(change).unzip();
         Scores {
             values: Tile::from_values(distribution, values),
             fused_scale: 1.0,

@@ -8,7 +8,7 @@ use warploom_runtime::lang::{
 use super::params::Tables;
 use crate::attention::MAX_TOKENS;
 use crate::attention::batch::BatchFlags;
-use crate::attention::problem::Layer;
+use crate::attention::layer::Layer;
 
 /// The sequences of a batch.
 pub(super) struct Sequences<'a> {
@@ -38,8 +38,8 @@ pub(super) struct TokenRange {
 }
 
 /// The queries, or the keys and values.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Side {
+#[derive(Clone, Copy, PartialEq, Hash)]
+pub(in crate::attention) enum Side {
     Queries,
     Keys,
 }
@@ -111,11 +111,27 @@ impl<'a> Sequences<'a> {
     }
 
     pub(super) fn get(&self, index: Val<u32>) -> Sequence {
+        self.get_with(index, None)
+    }
+
+    /// The same, whose [length](Self::key_length) may have been loaded ahead.
+    pub(super) fn get_with(&self, index: Val<u32>, key_length: Option<Val<u32>>) -> Sequence {
         Sequence {
             index,
-            queries: self.tokens(Side::Queries, index),
-            keys: self.tokens(Side::Keys, index),
+            queries: self.tokens(Side::Queries, index, None),
+            keys: self.tokens(
+                Side::Keys,
+                index,
+                key_length.or_else(|| self.key_length(index)),
+            ),
         }
+    }
+
+    /// What a cache's table of lengths has for a sequence.
+    pub(super) fn key_length(&self, index: Val<u32>) -> Option<Val<u32>> {
+        self.flags
+            .has_key_lengths
+            .then(|| self.tables.key_lengths.load(index))
     }
 
     /// The sequence that has the token at these first two coordinates of a side's tensor, if any has.
@@ -127,10 +143,10 @@ impl<'a> Sequences<'a> {
 
     /// A bad offset or length is reported, and cut to the tokens that the tensor has.
     #[device]
-    fn tokens(&self, side: Side, index: Val<u32>) -> TokenRange {
+    fn tokens(&self, side: Side, index: Val<u32>, length: Option<Val<u32>>) -> TokenRange {
         let capacity = self.capacity(side);
-        match self.offsets(side) {
-            Some(offsets) => {
+        match (self.offsets(side), length) {
+            (Some(offsets), _) => {
                 let start = offsets[index];
                 let end = offsets[index + 1];
                 device_assert!(
@@ -145,8 +161,7 @@ impl<'a> Sequences<'a> {
                     len: bounded(end - start),
                 }
             }
-            None if self.flags.has_key_lengths & (side == Side::Keys) => {
-                let len = self.tables.key_lengths[index];
+            (None, Some(len)) => {
                 device_assert!(len <= capacity, "a sequence is no longer than its cache");
                 TokenRange {
                     batch: index,
@@ -154,7 +169,7 @@ impl<'a> Sequences<'a> {
                     len: len.min(capacity),
                 }
             }
-            None => TokenRange {
+            (None, None) => TokenRange {
                 batch: index,
                 start: 0.into(),
                 len: capacity,

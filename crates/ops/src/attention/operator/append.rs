@@ -5,11 +5,17 @@ use warploom_runtime::{Device, Result, Stream, ensure};
 
 use super::Argument::{self, Tensor};
 use super::launch;
-use crate::attention::batch::{BatchFlags, Tables, check_shape, extents, is_aligned};
+use crate::attention::batch::{
+    BatchFlags, Tables, check_shape, extents, has_vectors_of_eight, is_aligned,
+};
 use crate::attention::kernels::{Kernel, RotaryFlags};
-use crate::attention::problem::{AnyAttention, Layer};
+use crate::attention::layer::Layer;
+use crate::attention::problem::AnyAttention;
 use crate::elementwise::RopeStyle;
 use crate::{Launcher, Operand, Operator, Plan};
+
+/// The most elements of [joined](join_heads) heads.
+const MAX_JOINED_SIZE: usize = 640;
 
 /// The tensors of one run. The new keys and values have the type of the layer, and the two caches
 /// have one type.
@@ -111,6 +117,26 @@ impl<'a> AnyRotary<'a> {
     }
 }
 
+/// Makes several neighbouring heads one where all the tensors allow it, and says how many. Threads
+/// that copy element by element then look fewer places up.
+fn join_heads(tensors: &mut [Operand; 4]) -> usize {
+    let [.., heads, _] = extents(&tensors[0]);
+    let suits = |count: &usize| {
+        let is_joinable = |tensor: &Operand| {
+            let [.., size] = extents(tensor);
+            count * size <= MAX_JOINED_SIZE && tensor.strides[2] == size * tensor.strides[3]
+        };
+        heads.is_multiple_of(*count) && tensors.iter().all(is_joinable)
+    };
+    let count = (2..=heads.min(MAX_JOINED_SIZE)).rfind(suits).unwrap_or(1);
+    for tensor in tensors {
+        tensor.shape[2] /= count;
+        tensor.shape[3] *= count;
+        tensor.strides[2] *= count;
+    }
+    count
+}
+
 struct AppendOperator(AnyAttention);
 
 impl Operator for AppendOperator {
@@ -162,10 +188,8 @@ impl Operator for AppendOperator {
         }
         let (sizes, mut flags) = tables.check(k, k_cache)?;
         flags.is_latent = is_latent;
-        flags.aligned_inputs = [k, v]
-            .into_iter()
-            .chain(&args.caches(layer))
-            .all(is_aligned);
+        flags.aligned_inputs = [k, v].into_iter().all(has_vectors_of_eight)
+            && args.caches(layer).iter().all(is_aligned);
         let mut rotary_flags = None;
         if let Some(rotary) = rotary {
             let checked = rotary.check(layer, extents(k))?;
@@ -190,8 +214,15 @@ impl Operator for AppendOperator {
         let Some((flags, rotary)) = *class else {
             return Ok(());
         };
-        let [k_cache, v_cache] = &args.caches(&self.0.layer);
-        let [k, v, k_cache, v_cache] = [&args.k, &args.v, k_cache, v_cache].map(Tensor);
+        let [k_cache, v_cache] = args.caches(&self.0.layer);
+        let mut tensors = [args.k.clone(), args.v.clone(), k_cache, v_cache];
+        let may_join = !flags.aligned_inputs && !flags.has_scales && rotary.is_none();
+        let joined = if may_join {
+            join_heads(&mut tensors)
+        } else {
+            1
+        };
+        let [k, v, k_cache, v_cache] = tensors.each_ref().map(Tensor);
         let mut arguments = SmallVec::<[_; 13]>::from_iter([
             Argument::Tables(&args.tables),
             k,
@@ -201,7 +232,15 @@ impl Operator for AppendOperator {
         ]);
         arguments.extend(args.rotary.iter().flat_map(AnyRotary::arguments));
         // SAFETY: these are its parameters.
-        unsafe { launch(launcher, &self.0, Kernel::Append(rotary), flags, &arguments) }
+        unsafe {
+            launch(
+                launcher,
+                &self.0,
+                Kernel::Append { rotary, joined },
+                flags,
+                &arguments,
+            )
+        }
     }
 
     fn tensors<'a>(&self, args: &'a mut Args) -> Vec<Operand<'a>> {

@@ -5,12 +5,13 @@ use warploom_runtime::lang::ir::Type;
 use warploom_runtime::{Device, Result, Stream, ensure};
 
 use super::Argument::{self, Params, Tensor};
+use super::block_mask::list_blocks;
 use super::{Class, ClosureInputs, NoInputs, alloc_bytes, launch, problem_name};
-use crate::attention::BackwardConfig;
-use crate::attention::batch::{AnyBatch, BatchFlags, check_shape, is_aligned};
+use crate::attention::batch::{AnyBatch, BatchFlags, check_shape, extents, is_aligned};
 use crate::attention::heuristic::{Mainloop, Model};
-use crate::attention::kernels::{Kernel, STATS_LINE, needs_repair};
+use crate::attention::kernels::{Kernel, STATS_LINE, Side, needs_repair};
 use crate::attention::problem::AnyAttention;
+use crate::attention::{BackwardConfig, Config};
 use crate::tuning::Ranked;
 use crate::{Launcher, Operand, Operator, Plan, WorkspaceRef};
 
@@ -22,6 +23,8 @@ pub(in crate::attention) struct Args<'a> {
     pub(in crate::attention) saved: AnySaved<'a>,
     /// dQ, dK and dV.
     pub(in crate::attention) gradients: [Operand<'a>; 3],
+    pub(in crate::attention) d_bias: Option<Operand<'a>>,
+    pub(in crate::attention) d_sinks: Option<Operand<'a>>,
 }
 
 /// What the forward pass gave, and the gradient of its output.
@@ -62,18 +65,16 @@ impl Operator for BackwardOperator {
         class.name()
     }
 
-    fn classify(
-        &self,
-        Args {
+    fn classify(&self, args: &Args) -> Result<Class> {
+        let Args {
             batch,
             saved,
             gradients,
             ..
-        }: &Args,
-    ) -> Result<Class> {
+        } = args;
         let layer = &self.attention.layer;
         let (sizes, flags) = batch.check(layer)?;
-        let is_plain = flags.page_size.is_none() && !flags.has_scales && !flags.is_latent;
+        let is_plain = flags.page_size.is_none() && !flags.scales_scores() && !flags.is_latent;
         ensure!(
             is_plain,
             "attention",
@@ -90,6 +91,37 @@ impl Operator for BackwardOperator {
         check_shape("dq", dq.shape(), batch.q.shape())?;
         check_shape("dk", dk.shape(), batch.k.shape())?;
         check_shape("dv", dv.shape(), batch.v.shape())?;
+        if let Some(d_sinks) = &args.d_sinks {
+            ensure!(
+                flags.has_sinks,
+                "attention",
+                "the batch has no sinks to give the gradient of"
+            );
+            check_shape("the sinks' gradient", d_sinks.shape(), &[layer.heads])?;
+        }
+        if let Some(d_bias) = &args.d_bias {
+            ensure!(
+                layer.bias.is_some(),
+                "attention",
+                "the layer has no bias to give the gradient of"
+            );
+            let [sequences, heads, queries, keys] = extents(d_bias);
+            let wanted = [
+                if sequences == 1 { 1 } else { sizes.sequences },
+                if heads == 1 { 1 } else { layer.heads },
+                if flags.varlen_q {
+                    queries
+                } else {
+                    sizes.queries
+                },
+                if flags.varlen_k || flags.has_key_lengths {
+                    keys
+                } else {
+                    sizes.keys
+                },
+            ];
+            check_shape("the bias's gradient", d_bias.shape(), &wanted)?;
+        }
         let aligned_inputs =
             flags.aligned_inputs && is_aligned(&saved.out) && is_aligned(&saved.d_out);
         let aligned_outputs = gradients.iter().all(is_aligned);
@@ -104,11 +136,13 @@ impl Operator for BackwardOperator {
     }
 
     fn default_config(&self, class: &Class, _: &Device) -> Result<BackwardConfig> {
-        Ok(self.model(class).backward())
+        Ok(self.model(class).backward(class.sizes))
     }
 
     fn candidates(&self, class: &Class, _: &Device) -> Result<Vec<BackwardConfig>> {
-        Ok(self.model(class).backward_candidates(self.in_any_order))
+        Ok(self
+            .model(class)
+            .backward_candidates(class.sizes, self.in_any_order))
     }
 
     fn check(&self, class: &Class, config: BackwardConfig) -> Result<BackwardConfig> {
@@ -117,6 +151,11 @@ impl Operator for BackwardOperator {
             self.in_any_order || !adds_dq,
             "attention",
             "{config} adds in any order, which was not allowed"
+        );
+        ensure!(
+            (config.keys == Config::SIMT) == (config.queries == Some(Config::SIMT)),
+            "attention",
+            "{config}: both kernels have `threads`, or neither"
         );
         let model = self.model(class);
         model.check(Mainloop::DkDv { adds_dq }, config.keys)?;
@@ -133,66 +172,17 @@ impl Operator for BackwardOperator {
         config: &BackwardConfig,
         args: &mut Args,
     ) -> Result<()> {
-        let Args {
-            batch,
-            inputs,
-            saved: AnySaved { out, lse, d_out },
-            gradients: [dq, dk, dv],
-        } = &*args;
-        let Class { sizes, flags } = *class;
-        if sizes.sequences == 0 {
+        if class.sizes.sequences == 0 && args.d_bias.is_none() && args.d_sinks.is_none() {
             return Ok(());
         }
-        let layer = &self.attention.layer;
-        let adds_dq = config.queries.is_none();
-
-        // Both have their heads before their tokens in memory.
-        let [rows, tokens, heads, size] = batch.q_shape();
-        let line = STATS_LINE as usize;
-        let lines = if flags.varlen_q {
-            tokens / line + sizes.sequences
-        } else {
-            tokens.div_ceil(line)
-        };
-        let stats = &Operand::in_workspace(launcher, Type::F32, &[rows, heads, lines, 2 * line])?;
-        let dq_accum = adds_dq.then(|| {
-            launcher
-                .workspace::<f32, 4>([rows, heads, tokens, size])?
-                .permute([0, 2, 1, 3])
-        });
-        let dq_accum = dq_accum.transpose()?.map(Operand::from);
-        let dq_accum = Argument::optional(&dq_accum, 4);
-
-        let [out, lse, d_out, stats, dq, dk, dv] = [out, lse, d_out, stats, dq, dk, dv].map(Tensor);
-        let params = Params(batch, *inputs);
-        // SAFETY: each call below gives its kernel's parameters.
-        let mut run = |kernel, arguments: &[_]| unsafe {
-            launch(launcher, &self.attention, kernel, flags, arguments)
-        };
-
-        run(
-            Kernel::Preprocess { clears_dq: adds_dq },
-            &[out, d_out, lse, stats, dq_accum, params],
-        )?;
-        for wanted in self.model(class).dkdv_launches(config.keys, adds_dq) {
-            run(
-                Kernel::DkDv(config.keys, wanted),
-                &[d_out, lse, stats, dq_accum, dk, dv, params],
-            )?;
+        if !launcher.is_warming() {
+            return self.launch_with(launcher, class, *config, args);
         }
-        let dq_arguments = [d_out, lse, stats, dq, params];
-        let needs_repair = if let Some(queries) = config.queries {
-            run(Kernel::Dq(queries), &dq_arguments)?;
-            needs_repair(layer, flags, queries)
-        } else {
-            run(Kernel::Postprocess, &[dq_accum, lse, dq, params])?;
-            layer.closures_may_hide || layer.skips_first_keys()
-        };
-        if needs_repair {
-            run(Kernel::DqRepair, &dq_arguments)
-        } else {
-            Ok(())
-        }
+        // Smaller batches may get other defaults.
+        let defaults = self.model(class).backward_defaults();
+        launcher.in_turn(defaults.into_iter().chain([*config]), |launcher, config| {
+            self.launch_with(launcher, class, config, args)
+        })
     }
 
     fn tensors<'a>(
@@ -219,6 +209,92 @@ impl Operator for BackwardOperator {
 impl BackwardOperator {
     fn model(&self, class: &Class) -> Model<'_> {
         Model::new(&self.attention.layer, class.flags, &self.device)
+    }
+
+    fn launch_with(
+        &self,
+        launcher: &mut Launcher,
+        class: &Class,
+        config: BackwardConfig,
+        args: &Args,
+    ) -> Result<()> {
+        let Args {
+            batch,
+            inputs,
+            saved: AnySaved { out, lse, d_out },
+            gradients: [dq, dk, dv],
+            d_bias,
+            d_sinks,
+        } = args;
+        let Class { sizes, flags } = *class;
+        let layer = &self.attention.layer;
+        let adds_dq = config.queries.is_none();
+        let is_simt = config.keys == Config::SIMT;
+        let needs_stats = !is_simt || d_bias.is_some() || d_sinks.is_some();
+
+        // Both have their heads before their tokens in memory.
+        let [rows, tokens, heads, size] = batch.q_shape();
+        let line = STATS_LINE as usize;
+        let lines = if flags.varlen_q {
+            tokens / line + sizes.sequences
+        } else {
+            tokens.div_ceil(line)
+        };
+        let stats = &Operand::in_workspace(launcher, Type::F32, &[rows, heads, lines, 2 * line])?;
+        let dq_accum = adds_dq.then(|| {
+            launcher
+                .workspace::<f32, 4>([rows, heads, tokens, size])?
+                .permute([0, 2, 1, 3])
+        });
+        let dq_accum = dq_accum.transpose()?.map(Operand::from);
+        let dq_accum = Argument::optional(&dq_accum, 4);
+        let mut list = |side| list_blocks(launcher, &self.attention, class, (batch, *inputs), side);
+        let lists = [list(Side::Queries)?, list(Side::Keys)?];
+        let [params, by_keys] = lists
+            .each_ref()
+            .map(|lists| Params(batch, *inputs, lists.as_ref()));
+
+        let [out, lse, d_out, stats, dq, dk, dv] = [out, lse, d_out, stats, dq, dk, dv].map(Tensor);
+        // SAFETY: each call below gives its kernel's parameters.
+        let mut run = |kernel, arguments: &[_]| unsafe {
+            launch(launcher, &self.attention, kernel, flags, arguments)
+        };
+
+        if needs_stats {
+            let kernel = Kernel::Preprocess { clears_dq: adds_dq };
+            run(kernel, &[out, d_out, lse, stats, dq_accum, params])?;
+        }
+        if let Some(d_sinks) = d_sinks {
+            run(Kernel::Sinks, &[lse, stats, Tensor(d_sinks), params])?;
+        }
+        if let Some(d_bias) = d_bias {
+            run(
+                Kernel::Bias(d_bias.ty()),
+                &[d_out, lse, stats, Tensor(d_bias), params],
+            )?;
+        }
+        if is_simt {
+            return run(Kernel::BackwardSimt, &[out, d_out, lse, dq, dk, dv, params]);
+        }
+        for wanted in self.model(class).dkdv_launches(config.keys, adds_dq) {
+            run(
+                Kernel::DkDv(config.keys, wanted),
+                &[d_out, lse, stats, dq_accum, dk, dv, by_keys],
+            )?;
+        }
+        let dq_arguments = [d_out, lse, stats, dq, params];
+        let needs_repair = if let Some(queries) = config.queries {
+            run(Kernel::Dq(queries), &dq_arguments)?;
+            needs_repair(layer, flags, queries)
+        } else {
+            run(Kernel::Postprocess, &[dq_accum, lse, dq, params])?;
+            layer.closures_may_hide || layer.skips_first_keys()
+        };
+        if needs_repair {
+            run(Kernel::DqRepair, &dq_arguments)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -276,6 +352,8 @@ impl AnyBackward {
             inputs: &NoInputs,
             saved,
             gradients: [dq?, dk?, dv?],
+            d_bias: None,
+            d_sinks: None,
         })
     }
 
@@ -326,6 +404,8 @@ impl AnyBackward {
                 inputs,
                 saved,
                 gradients,
+                d_bias: None,
+                d_sinks: None,
             },
         )
     }

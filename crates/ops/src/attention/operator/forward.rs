@@ -5,11 +5,13 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 use warploom_runtime::{Device, Result, Stream};
 
+use super::block_mask::list_blocks;
 use super::forward_launches::Launches;
 use super::{Class, ClosureInputs, NoInputs, alloc_bytes, problem_name, volume};
 use crate::attention::Config;
 use crate::attention::batch::{AnyBatch, BatchFlags, check_shape, is_aligned};
 use crate::attention::heuristic::{Mainloop, Model};
+use crate::attention::kernels::Side;
 use crate::attention::problem::AnyAttention;
 use crate::tuning::Ranked;
 use crate::{Launcher, Operand, Operator, Plan, WorkspaceRef};
@@ -106,8 +108,11 @@ impl Operator for ForwardOperator {
         if class.sizes.sequences == 0 || args.batch.q.is_empty() {
             return Ok(());
         }
+        let batch = (&args.batch, args.inputs);
+        let block_lists = list_blocks(launcher, &self.attention, class, batch, Side::Queries)?;
         let mut launches = Launches {
             launcher,
+            block_lists,
             attention: &self.attention,
             flags: class.flags,
             args,
@@ -130,7 +135,8 @@ impl Operator for ForwardOperator {
         } else if config.splits() > 1 {
             launches.split_kv(config)?;
         } else {
-            launches.whole(config, None)?;
+            let prepared = launches.prepare(config, class.sizes)?;
+            launches.whole(config, &prepared)?;
         }
         launches.repair(config)
     }
@@ -241,12 +247,14 @@ impl AnyForward {
                 rows = TUNED_WORKSPACE * model.most_split_rows();
             }
         }
-        // Beside the partial results there are two words for each part, of which there are fewer
-        // than rows, and for each sequence. Each of the five tensors is rounded up to 32 words.
+        // Beside the partial results there are three words for each part, of which there are far fewer
+        // than rows, and two for each sequence. Each of the five tensors is rounded up to 32 words.
         let sequences =
             class.sizes.sequences.max(WARMED_SEQUENCES) * usize::from(class.flags.varlen_q);
         let elements = rows * (model.layer.head_dims[1] + 4) + 2 * sequences + 6 * 32;
-        plan.reserve(stream, elements * size_of::<f32>())
+        // What grows with the batch, such as a block-sparse mask's lists.
+        let own = plan.workspace_len(args)?;
+        plan.reserve(stream, own + elements * size_of::<f32>())
     }
 
     pub(in crate::attention) fn tune(

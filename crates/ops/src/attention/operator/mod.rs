@@ -3,15 +3,18 @@
 
 pub(super) mod append;
 pub(super) mod backward;
+pub(super) mod block_mask;
 pub(super) mod forward;
 mod forward_launches;
+pub(super) mod merge;
 
 use warploom_runtime::lang::ir::Type;
 use warploom_runtime::{AnyArguments, Binder, Result, Stream, Tensor};
 
 use super::batch::{AnyBatch, BatchFlags, Sizes, Tables, bind_absent};
 use super::kernels::Kernel;
-use super::problem::{AnyAttention, Layer, Mask};
+use super::layer::Layer;
+use super::problem::{AnyAttention, Mask};
 use crate::{Launcher, Operand};
 
 /// All of a batch that the choice of a configuration depends on.
@@ -40,9 +43,14 @@ impl Class {
         } else {
             " unaligned"
         };
+        let sparse = if flags.has_block_mask {
+            " block-sparse"
+        } else {
+            ""
+        };
         let latent = if flags.is_latent { " latent" } else { "" };
         format!(
-            "sequences={sequences} queries={queries} keys={keys} page={page}{packed}{fp8}{unaligned}{latent}"
+            "sequences={sequences} queries={queries} keys={keys} page={page}{packed}{fp8}{unaligned}{latent}{sparse}"
         )
     }
 }
@@ -50,14 +58,14 @@ impl Class {
 /// How a problem's name starts in the tuning file.
 fn problem_name(pass: &str, layer: &Layer) -> String {
     let Layer {
-        element,
+        input,
         heads,
         kv_heads,
         head_dims: [key_size, value_size],
-        closures,
         dropout,
         ..
     } = layer;
+    let closures = layer.changes + layer.filters;
     let side = |keys: Option<usize>| keys.map_or("all".into(), |keys| keys.to_string());
     let sees = match layer.mask {
         // Without a mask, the alignment changes no work.
@@ -74,7 +82,7 @@ fn problem_name(pass: &str, layer: &Layer) -> String {
         ""
     };
     format!(
-        "attention-{pass} {element} heads={heads}/{kv_heads} size={key_size}/{value_size} sees={sees} \
+        "attention-{pass} {input} heads={heads}/{kv_heads} size={key_size}/{value_size} sees={sees} \
          closures={closures} dropout={dropout}{invariant}"
     )
 }
@@ -113,8 +121,12 @@ impl ClosureInputs for NoInputs {
 /// An argument of a [`Kernel`].
 #[derive(Clone, Copy)]
 enum Argument<'a> {
-    /// The kernels' `Params`, which come last.
-    Params(&'a AnyBatch<'a>, &'a dyn ClosureInputs),
+    /// The kernels' `Params`, which come last, with any lists of blocks.
+    Params(
+        &'a AnyBatch<'a>,
+        &'a dyn ClosureInputs,
+        Option<&'a Operand<'a>>,
+    ),
     Tables(&'a Tables<'a>),
     Tensor(&'a Operand<'a>),
     /// A tensor of this rank that the run lacks.
@@ -130,8 +142,9 @@ impl<'a> Argument<'a> {
 
     fn bind(self, binder: &mut Binder<'a>) -> Result<()> {
         match self {
-            Self::Params(batch, inputs) => {
+            Self::Params(batch, inputs, lists) => {
                 batch.bind(binder)?;
+                lists.map_or(Self::Absent(4), Self::Tensor).bind(binder)?;
                 inputs.bind(binder);
             }
             Self::Tables(tables) => tables.bind(binder),

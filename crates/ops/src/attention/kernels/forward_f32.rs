@@ -1,0 +1,166 @@
+//! The forward pass in `f32` on Hopper, by products of [planes](super::planes).
+//!
+//! A [first kernel](super::prepare) has split K and V. Their planes come through one ring, the
+//! smallest first, and each is released as soon as its products are done. Each warpgroup splits its
+//! own rows of Q, and of P.
+
+use warploom_runtime::lang::{
+    Accumulator, Distribution, MmaOperand, NamedBarriers, Order, ReadOnly, SharedTile, Stage,
+    WARPGROUP, bf16, fence_async_proxy, kernel, mma_wait, overlap_launch, unroll,
+};
+
+use super::dropout::Dropout;
+use super::mask::ScoreOrigin;
+use super::outputs::{Launch, Outputs, Results};
+use super::params::Params;
+use super::planes::{PLANES, PRODUCTS, split};
+use super::prepare::KvPlanes;
+use super::scores::ScoreTransform;
+use super::{mma_dim, smem_dim};
+use crate::attention::Config;
+use crate::attention::batch::BatchFlags;
+use crate::attention::problem::AnyAttention;
+use crate::block::MmaBlock;
+
+/// It takes the [`Outputs`] of a whole launch, the [`KvPlanes`], and then the [`Params`].
+#[kernel]
+pub(super) fn attention_forward_f32(
+    #[constant] attention: &AnyAttention,
+    #[constant] flags: BatchFlags,
+    #[constant] config: Config,
+) {
+    let layer = &attention.layer;
+    let outputs = Outputs::<f32>::declare(Launch::Whole, layer, flags, config);
+    let kv_planes = KvPlanes::<ReadOnly>::declare(attention);
+    let params = &Params::declare(attention, flags);
+    let [head_dim, head_dim_v] = layer.head_dims;
+    let [block_m, block_n] = config.tile;
+    let [warpgroups, _] = config.warp_grid();
+    let [warpgroup_m, _] = config.warp_tile();
+    let [q, ..] = params.qkv::<f32>();
+    let sequences = params.sequences();
+
+    let block = MmaBlock::new(config.mma_grid());
+    let ring = block.ring(config.stages);
+    let scheduler = outputs.tile_scheduler(&sequences, layer, config);
+    let smem_q = [(); PLANES]
+        .map(|()| SharedTile::<bf16>::new([block_m, smem_dim(head_dim)], Order::RowMajor));
+    let smem_kv = ring.tile::<bf16>(
+        [block_n, smem_dim(head_dim.max(head_dim_v))],
+        Order::RowMajor,
+    );
+    let own_barrier = NamedBarriers::new(warpgroups, WARPGROUP);
+
+    let producer = || {
+        for work in scheduler {
+            let kv_tiles = params.kv_tiles(&work, config);
+            for step in 0..kv_tiles.count {
+                for planes in unroll(&kv_planes) {
+                    for plane in unroll(0..PLANES).rev() {
+                        let tile = planes.tile(
+                            params,
+                            &work,
+                            plane,
+                            kv_tiles.first_token(step),
+                            smem_kv.shape(),
+                        );
+                        ring.produce(|stage| stage.copy(&tile, &smem_kv));
+                    }
+                }
+            }
+        }
+    };
+
+    // Sets an accumulator to the product of A and the ring's next three stages.
+    let multiply = |acc: &Accumulator,
+                    a: [MmaOperand<bf16>; PLANES],
+                    b: &dyn Fn(Stage) -> SharedTile<bf16>| {
+        for products in unroll(PRODUCTS.chunk_by(|a, b| a[1].eq(&b[1]))) {
+            let b = b(ring.acquire());
+            for &planes in unroll(products) {
+                acc.mma_or_set(a[planes[0]], &b, (planes != PRODUCTS[0]).into());
+            }
+            if products[0] != PRODUCTS[0] {
+                mma_wait(products.len() as u32);
+                ring.release();
+            }
+        }
+        mma_wait(0);
+        ring.release();
+    };
+
+    let consumer = || {
+        let [warpgroup, _] = block.grid().index();
+        let own_q = smem_q.map(|plane| {
+            plane.part(
+                (warpgroup * warpgroup_m, 0),
+                [warpgroup_m, smem_dim(head_dim)],
+            )
+        });
+        for work in scheduler {
+            let kv_tiles = params.kv_tiles(&work, config);
+            let first_row = work.first_row + warpgroup * warpgroup_m;
+            let tile = work
+                .sequence
+                .queries
+                .tile(&q, work.head, first_row, own_q[0].shape());
+            let loaded = tile.load(&Distribution::coalesced(tile.shape(), WARPGROUP, 4));
+            // A warp must not overwrite rows that another's last product still reads.
+            own_barrier.sync(warpgroup);
+            for (smem, plane) in unroll(own_q.iter().zip(split(&loaded))) {
+                smem.store(&plane);
+            }
+            fence_async_proxy();
+            own_barrier.sync(warpgroup);
+            let q = own_q.map(|plane| plane.part([0, 0], [warpgroup_m, mma_dim(head_dim)]));
+
+            let transform =
+                ScoreTransform::new(params, work.sequence, params.key_scale(work.kv_head));
+            let dropout = Dropout::new(params, work.sequence);
+            let acc_s = Accumulator::for_warpgroup([warpgroup_m, block_n]);
+            let acc_o = Accumulator::for_warpgroup([warpgroup_m, mma_dim(head_dim_v)]);
+            let acc_step = Accumulator::for_warpgroup([warpgroup_m, mma_dim(head_dim_v)]);
+            let softmax = params.online_softmax(layer.element, acc_s.distribution());
+            for step in 0..kv_tiles.count {
+                let origin = ScoreOrigin::within(
+                    acc_s.distribution(),
+                    &work,
+                    first_row,
+                    kv_tiles.tile(step),
+                );
+                let part = |stage: Stage, size| {
+                    stage.tile(&smem_kv).part([0, 0], [block_n, mma_dim(size)])
+                };
+                multiply(&acc_s, q.each_ref().map(MmaOperand::Shared), &|stage| {
+                    part(stage, head_dim).t()
+                });
+                let scores = transform.apply(&acc_s.get(), &origin, None);
+                let p = softmax.update(&scores.values, &acc_o, &|| ());
+                let p = split(&dropout.apply(p, &origin));
+                multiply(
+                    &acc_step,
+                    p.each_ref().map(MmaOperand::Registers),
+                    &|stage| part(stage, head_dim_v),
+                );
+                acc_o.set(&(acc_o.get() + acc_step.get()));
+            }
+
+            let results = Results {
+                softmax: &softmax,
+                acc_o: &acc_o,
+                has_columns_apart: false,
+                origin: [first_row, 0.into()],
+                is_first_of_row: true.into(),
+                cross_warp: None,
+            };
+            outputs.store(params, &work, results);
+        }
+    };
+
+    block.run(|| {
+        // SAFETY: every block runs this call.
+        unsafe { overlap_launch() };
+        block.produce(producer);
+        block.consume(consumer);
+    });
+}
