@@ -6,9 +6,7 @@ use warploom::ops::attention::{
 };
 use warploom::ops::elementwise::RopeStyle;
 use warploom::ops::{DryRun, warm};
-use warploom::prelude::{
-    Device, Factor, Feature, Float, In, Stream, Target, Tensor, bf16, e4m3, f16,
-};
+use warploom::prelude::{Device, Factor, Float, In, Stream, Target, Tensor, bf16, e4m3, f16};
 
 use warploom::{TensorView, TensorViewMut};
 
@@ -16,13 +14,12 @@ use super::Named;
 use crate::Result;
 
 pub(super) fn kernels(device: &Device) -> Result<Named> {
-    let mut kernels = [
-        all_forms(device)?,
-        f16_gradients(device)?,
-        served(device)?,
-        sparse(device)?,
-    ]
-    .concat();
+    let mut kernels = [all_forms(device)?, f16_gradients(device)?].concat();
+    // For the other forms, Blackwell has the kernels of sm_80 or of sm_89.
+    if [Target::SM_100, Target::SM_120].contains(&device.target()) {
+        return Ok(kernels);
+    }
+    kernels.extend([served(device)?, sparse(device)?].concat());
     for size in [64, 128, 256] {
         if size < 256 || device.target().shared_bytes() > 64 << 10 {
             kernels.extend(of_type::<f32>(device, size)?);
@@ -74,30 +71,48 @@ fn of_type<T: Float + Factor<Product: Float>>(device: &Device, size: usize) -> R
 /// Both passes under a mask of documents, with a bias, and of very short sequences.
 fn sparse(device: &Device) -> Result<Named> {
     let stream = &device.stream()?;
-    // With heads of 128, the dQ kernel under such a mask spills on Turing and on RDNA.
-    let size = if device.target().has(Feature::AsyncCopy) {
-        128
-    } else {
+    // With heads of 128, the dQ kernel under such a mask spills on RDNA.
+    let size = if device.target().register_overhead() > 0 {
         64
+    } else {
+        128
     };
     let layer = Attention::<bf16>::new(8, size);
     let documents = layer.clone().inputs::<In<u32>>();
     let documents =
         documents.visible(|at, document| document.load(at.query).eq(document.load(at.key)));
-    traced(stream, "other forms", || {
-        let tensors = |shape @ [batch, tokens, heads, _]: [usize; 4]| {
-            let x = TensorView::<bf16, 4>::placeholder(shape)?;
-            let lse = TensorView::placeholder([batch, heads, tokens])?;
-            let out = || TensorViewMut::placeholder(shape);
-            let gradients = Gradients::new(out()?, out()?, out()?);
-            Ok::<_, warploom::Error>((
-                Batch::new(x, x, x),
-                out()?,
-                Saved::new(x, lse, x),
-                gradients,
-                Part::new(x, lse),
-            ))
-        };
+    let tensors = |shape @ [batch, tokens, heads, _]: [usize; 4]| {
+        let x = TensorView::<bf16, 4>::placeholder(shape)?;
+        let lse = TensorView::placeholder([batch, heads, tokens])?;
+        let out = || TensorViewMut::placeholder(shape);
+        let gradients = Gradients::new(out()?, out()?, out()?);
+        Ok::<_, warploom::Error>((
+            Batch::new(x, x, x),
+            out()?,
+            Saved::new(x, lse, x),
+            gradients,
+            Part::new(x, lse),
+        ))
+    };
+    let mut kernels = traced(stream, "a bias", || {
+        let (batch, _, saved, gradients, _) = tensors([1, 512, 8, size])?;
+        let scores = [1, 8, 512, 512];
+        let gradients = gradients
+            .bias(TensorViewMut::<bf16, 4>::placeholder(scores)?)
+            .sinks(TensorViewMut::placeholder([8])?);
+        let biased = layer.clone().bias::<bf16>().backward(device)?;
+        let batch = batch.sinks(TensorView::placeholder([8])?);
+        biased.run(
+            stream,
+            batch,
+            TensorView::placeholder(scores)?,
+            saved,
+            gradients,
+        )
+    })?;
+    // Only the kernels of those two gradients. With a bias, dQ's spills on Turing and on RDNA.
+    kernels.retain(|(_, kernel)| kernel.name.ends_with("bias") || kernel.name.ends_with("sinks"));
+    kernels.extend(traced(stream, "other forms", || {
         let (batch, out, saved, gradients, _) = tensors([1, 8192, 8, size])?;
         let document = TensorView::placeholder([8192])?;
         let states = [1, 1, 64, 64];
@@ -116,20 +131,7 @@ fn sparse(device: &Device) -> Result<Named> {
             .backward(device)?
             .run(stream, batch, document, saved, gradients)?;
 
-        let (batch, out, saved, gradients, part) = tensors([1, 512, 8, size])?;
-        let scores = [1, 8, 512, 512];
-        let gradients = gradients
-            .bias(TensorViewMut::<bf16, 4>::placeholder(scores)?)
-            .sinks(TensorViewMut::placeholder([8])?);
-        let biased = layer.clone().bias::<bf16>().backward(device)?;
-        let batch = batch.sinks(TensorView::placeholder([8])?);
-        biased.run(
-            stream,
-            batch,
-            TensorView::placeholder(scores)?,
-            saved,
-            gradients,
-        )?;
+        let (_, out, .., part) = tensors([1, 512, 8, size])?;
         layer.merge(device)?.run(stream, &[part; 2], out)?;
 
         for tokens in [2, 16] {
@@ -141,7 +143,8 @@ fn sparse(device: &Device) -> Result<Named> {
                 .run(stream, batch, (), saved, gradients)?;
         }
         Ok(())
-    })
+    })?);
+    Ok(kernels)
 }
 
 /// What a server runs: mixed batches and steps of decode, from pages.

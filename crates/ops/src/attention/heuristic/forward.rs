@@ -262,12 +262,17 @@ impl Model<'_> {
                     .filter(is_allowed),
             )
         };
-        let paired = portable(1, &[(32, 4), (32, 3), (32, 2)])
+        let paired = portable(1, &[(64, 2), (32, 4), (32, 3), (32, 2)])
             .into_iter()
             .filter(|&config| self.blocks_per_sm(config) > 1);
         let alone = [(32, 4), (32, 3), (32, 2), (16, 3), (16, 2)];
         vec![
             self.first_fit(Mainloop::Forward, hoppers),
+            // In `f32` there is shared memory for only one warpgroup's planes of Q.
+            self.first_fit(
+                Mainloop::Forward,
+                self.hoppers(Mainloop::Forward, 1, &[64, 32]),
+            ),
             self.first_fit(Mainloop::Forward, portable(2, &alone)),
             self.first_fit(Mainloop::Forward, paired.chain(portable(1, &alone))),
         ]

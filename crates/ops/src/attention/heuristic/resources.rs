@@ -8,7 +8,7 @@ use warploom_runtime::lang::{Consumers, Feature};
 use super::Model;
 use crate::attention::config::{Verdict, require};
 use crate::attention::kernels::{
-    Gradients, PLANES, STATS_LINE, TRANSPOSED_KEYS, is_serial, mma_dim, smem_dim,
+    Gradients, PLANES, STATS_LINE, TRANSPOSED_KEYS, f32_step_columns, is_serial, mma_dim, smem_dim,
 };
 use crate::attention::layer::Layer;
 use crate::attention::{Config, MASK_BLOCK, Tier};
@@ -130,7 +130,9 @@ impl Model<'_> {
             "to split the values, their size must be a multiple of {unit}"
         );
         require!(
-            config.split_values || !self.layer.has_wide_values(),
+            config.split_values
+                || !self.layer.has_wide_values()
+                || config.is_hopper() && self.layer.input == Type::F32,
             "values so wide need `split_values`"
         );
         require!(
@@ -229,7 +231,9 @@ impl Model<'_> {
                 let o = dim_v / config.value_splits();
                 match (self.layer.input, config.is_hopper()) {
                     // One step's part of O or S, and the planes of P.
-                    (Type::F32, true) => o + o.max(scores) + 3 * scores / 2,
+                    (Type::F32, true) => {
+                        o + f32_step_columns(self.layer).max(scores) + 3 * scores / 2
+                    }
                     (Type::F32, false) => o + 4 * scores,
                     (_, true) if is_serial(self.layer, config) => o + scores,
                     (input, true) => o + scores + scores * input.bytes() / 4,
@@ -278,6 +282,8 @@ impl Model<'_> {
         let paging = match self.flags.page_size {
             _ if config.is_hopper() && self.converts() && !config.split_values => 32,
             Some(_) => 16,
+            // A list of blocks is another table to follow.
+            None if self.flags.has_block_mask && !config.is_hopper() => 16,
             None => 0,
         };
         // Closures and dropout take another tile of scores, and in the backward pass one of their

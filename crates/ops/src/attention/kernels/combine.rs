@@ -56,8 +56,9 @@ pub(super) fn attention_combine<T: Float>(
     });
     // Those of each part, or of each index of the batch.
     let blocks = match has_cuts {
-        true => (2 * resident_blocks() / splits.max(1))
-            .min((heads * size.div_ceil(256)).div_ceil(WARPS)),
+        true => {
+            (resident_blocks() / splits.max(1)).min((heads * size.div_ceil(256)).div_ceil(WARPS))
+        }
         false => (tokens * heads * size.div_ceil(WARP)).div_ceil(WARPS),
     }
     .max(1);

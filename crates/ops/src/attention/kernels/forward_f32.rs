@@ -6,7 +6,7 @@
 
 use warploom_runtime::lang::{
     Accumulator, Distribution, MmaOperand, NamedBarriers, Order, ReadOnly, SharedTile, Stage,
-    WARPGROUP, bf16, fence_async_proxy, kernel, mma_wait, overlap_launch, unroll,
+    Staged, WARPGROUP, bf16, fence_async_proxy, kernel, mma_wait, overlap_launch, unroll,
 };
 
 use super::dropout::Dropout;
@@ -19,8 +19,18 @@ use super::scores::ScoreTransform;
 use super::{mma_dim, smem_dim};
 use crate::attention::Config;
 use crate::attention::batch::BatchFlags;
+use crate::attention::layer::Layer;
 use crate::attention::problem::AnyAttention;
 use crate::block::MmaBlock;
+
+/// The columns of O that one product gives. For a wide O there are no registers for all.
+pub(in crate::attention) fn f32_step_columns(layer: &Layer) -> u32 {
+    if layer.has_wide_values() {
+        64
+    } else {
+        mma_dim(layer.head_dims[1])
+    }
+}
 
 /// It takes the [`Outputs`] of a whole launch, the [`KvPlanes`], and then the [`Params`].
 #[kernel]
@@ -51,22 +61,34 @@ pub(super) fn attention_forward_f32(
     );
     let own_barrier = NamedBarriers::new(warpgroups, WARPGROUP);
 
+    let o_columns = mma_dim(head_dim_v);
+    let step_columns = f32_step_columns(layer);
+    let v_pieces = || (0..o_columns).step_by(step_columns as usize);
+
     let producer = || {
+        let [k_planes, v_planes] = &kv_planes;
         for work in scheduler {
             let kv_tiles = params.kv_tiles(&work, config);
             for step in 0..kv_tiles.count {
-                for planes in unroll(&kv_planes) {
+                let load = |planes: &KvPlanes<ReadOnly>, column: u32, to: Staged<bf16>| {
                     for plane in unroll(0..PLANES).rev() {
                         let tile = planes.tile(
                             params,
                             &work,
                             plane,
                             kv_tiles.first_token(step),
-                            smem_kv.shape(),
+                            to.shape(),
                         );
-                        ring.produce(|stage| stage.copy(&tile, &smem_kv));
+                        ring.produce(|stage| stage.copy(&tile.moved_by([0, column]), &to));
                     }
-                }
+                };
+                load(k_planes, 0, smem_kv);
+                let smem_v = if step_columns < o_columns {
+                    smem_kv.part([0, 0], [block_n, step_columns])
+                } else {
+                    smem_kv
+                };
+                v_pieces().for_each(|column| load(v_planes, column, smem_v));
             }
         }
     };
@@ -118,8 +140,8 @@ pub(super) fn attention_forward_f32(
                 ScoreTransform::new(params, work.sequence, params.key_scale(work.kv_head));
             let dropout = Dropout::new(params, work.sequence);
             let acc_s = Accumulator::for_warpgroup([warpgroup_m, block_n]);
-            let acc_o = Accumulator::for_warpgroup([warpgroup_m, mma_dim(head_dim_v)]);
-            let acc_step = Accumulator::for_warpgroup([warpgroup_m, mma_dim(head_dim_v)]);
+            let acc_o = Accumulator::for_warpgroup([warpgroup_m, o_columns]);
+            let acc_step = Accumulator::for_warpgroup([warpgroup_m, step_columns]);
             let softmax = params.online_softmax(layer.element, acc_s.distribution());
             for step in 0..kv_tiles.count {
                 let origin = ScoreOrigin::within(
@@ -128,21 +150,23 @@ pub(super) fn attention_forward_f32(
                     first_row,
                     kv_tiles.tile(step),
                 );
-                let part = |stage: Stage, size| {
-                    stage.tile(&smem_kv).part([0, 0], [block_n, mma_dim(size)])
-                };
+                let part =
+                    |stage: Stage, columns| stage.tile(&smem_kv).part([0, 0], [block_n, columns]);
                 multiply(&acc_s, q.each_ref().map(MmaOperand::Shared), &|stage| {
-                    part(stage, head_dim).t()
+                    part(stage, mma_dim(head_dim)).t()
                 });
                 let scores = transform.apply(&acc_s.get(), &origin, None);
                 let p = softmax.update(&scores.values, &acc_o, &|| ());
                 let p = split(&dropout.apply(p, &origin));
-                multiply(
-                    &acc_step,
-                    p.each_ref().map(MmaOperand::Registers),
-                    &|stage| part(stage, head_dim_v),
-                );
-                acc_o.set(&(acc_o.get() + acc_step.get()));
+                for column in unroll(v_pieces()) {
+                    multiply(
+                        &acc_step,
+                        p.each_ref().map(MmaOperand::Registers),
+                        &|stage| part(stage, step_columns),
+                    );
+                    let sums = acc_o.piece([0, column], [warpgroup_m, step_columns]);
+                    sums.set(&(sums.get() + acc_step.get()));
+                }
             }
 
             let results = Results {

@@ -50,7 +50,8 @@ pub(super) fn attention_forward_wide<T: Half>(
     let block = MmaBlock::new(config.mma_grid());
     let leader_ring = block.ring(config.stages);
     let shared_ring = block.ring(config.stages);
-    Producers::new(layer, flags, block_n).set(block.pipeline(), true, 2);
+    let producers = Producers::new(layer, flags, block_n);
+    producers.set(block.pipeline(), true, 2);
     let scheduler = outputs.scheduler(&sequences, layer, config);
     let smem_q = SharedTile::<T>::new([block_m, smem_dim(head_dim)], Order::RowMajor);
     // Each ring's tiles, with the column of the cache at which each starts.
@@ -89,14 +90,17 @@ pub(super) fn attention_forward_wide<T: Half>(
             for step in 0..kv_tiles.count {
                 let first_key = kv_tiles.first_token(step);
                 kv.produce(&params.k, first_key, leader_ring, &leader_tiles);
-                // A latent cache's stages come free too late to wait for memory.
-                if flags.is_latent && step + 1 < kv_tiles.count {
+                // A latent cache's shared stage comes free too late to wait for memory. Warps that
+                // convert cannot wait for it at all.
+                if flags.is_latent && producers.converts {
                     kv.prefetch(
                         &params.k,
                         kv_tiles.first_token(step + 1),
                         shared_ring,
                         &all_tiles,
                     );
+                } else if flags.is_latent {
+                    kv.prefetch(&params.k, first_key, shared_ring, &shared_tiles);
                 }
                 let values = if flags.is_latent {
                     &params.k

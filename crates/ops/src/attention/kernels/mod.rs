@@ -71,6 +71,7 @@ pub(super) use backward_stats::STATS_LINE;
 use block_sparse::{attention_block_lists, attention_block_mask};
 use combine::attention_combine;
 use forward_f32::attention_forward_f32;
+pub(super) use forward_f32::f32_step_columns;
 use forward_hopper::attention_forward_hopper;
 use forward_portable::attention_forward_portable;
 use forward_wide::attention_forward_wide;

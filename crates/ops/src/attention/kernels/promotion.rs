@@ -2,7 +2,7 @@
 //! some thousands of keys they would drop whatever more is added to O.
 //!
 //! Every few steps most of O therefore moves to shared memory, as a `bf16`. What that rounding leaves
-//! stays in the accumulator, so nothing is lost. The two are joined before the last step.
+//! stays in the accumulator, so a move loses nothing. The two are joined before the last step.
 
 use warploom_runtime::lang::{
     Accumulator, InOut, PackedVar, Tile, TileVar, Val, Vector, WARPGROUP, bf16, device, shared,
@@ -12,8 +12,8 @@ use warploom_runtime::lang::{
 use crate::attention::Config;
 use crate::block::OnlineSoftmax;
 
-/// The keys between two moves.
-const KEYS: u32 = 2048;
+/// The keys between two moves. After so many equal terms, the next still keeps all of a value's bits.
+const KEYS: u32 = 1024;
 
 pub(super) struct Promotion {
     /// Each thread's own elements of O: `[vectors, threads, 8]`.
@@ -65,7 +65,15 @@ impl Promotion {
                         own.distribution(),
                         self.totals.load_vector::<8>(at).0.into(),
                     );
-                    own.set(&(own.get() + totals.cast::<f32>() * &correction));
+                    let factors = correction.broadcast(own.distribution());
+                    let terms = totals.values().iter().zip(factors.values());
+                    let add = |((total, &factor), &sum): ((&Val<bf16>, &Val<f32>), &Val<f32>)| {
+                        total.cast::<f32>().mul_add(factor, sum)
+                    };
+                    own.set(&Tile::from_values(
+                        own.distribution(),
+                        terms.zip(own.get().values()).map(add).collect(),
+                    ));
                     // The next loads must not be hoisted, for want of registers.
                     sync_warp();
                 }
