@@ -65,6 +65,12 @@ impl Layer {
         self.is_batch_invariant || flags.has_block_mask
     }
 
+    /// Whether a key in the midst of those that are loaded may be hidden from every query.
+    pub(super) fn may_hide_keys(&self, flags: BatchFlags) -> bool {
+        let is_banded = self.mask.left.is_some() || self.mask.right.is_some();
+        self.closures_may_hide || flags.has_block_mask && is_banded
+    }
+
     /// Whether the first keys of a sequence may lie before the window of its first query.
     pub(super) fn skips_first_keys(&self) -> bool {
         self.mask.align == Align::BottomRight && self.mask.left.is_some()

@@ -16,6 +16,7 @@ pub fn add(suite: &mut Suite) {
     add!(
         suite.targets(&TIERS),
         hidden_blocks_are_skipped,
+        a_key_that_blocks_and_a_window_hide_together_may_be_nan,
         the_bias_and_the_sinks_have_gradients
     );
     add!(
@@ -53,6 +54,23 @@ fn hidden_blocks_are_skipped(device: &Device) -> Outcome {
     shared_out(device, decode)
         .iter()
         .try_for_each(|case| case.run(device).map(drop))?;
+    Ok(())
+}
+
+/// The second block of queries loads the first block of keys, and sees only its last 16.
+fn a_key_that_blocks_and_a_window_hide_together_may_be_nan(device: &Device) -> Outcome {
+    let (stream, shape) = (&device.stream()?, [1, 256, 1, 16]);
+    let qk = stream.zeros::<bf16, 4>(shape)?;
+    let v = Array::<bf16, 4>::new(stream, shape, Lie::Dense, |at| {
+        if at[1] == 111 { f64::NAN } else { 1.0 }
+    });
+    let states = stream.upload(&[0u8, 0, 1, 1], [1, 1, 2, 2])?;
+    let mut out = stream.alloc(shape)?;
+    let attention = Attention::<bf16>::new(1, 16).mask(Mask::window(Align::TopLeft, 16, 0));
+    let batch = Batch::new(&qk, &qk, v.view()).block_mask(&states);
+    attention.build(device)?.run(stream, batch, (), &mut out)?;
+    let expected = [0.0, 1.0].map(|mean| vec![bf16::from_f32(mean); 128 * 16]);
+    assert_eq!(stream.download(&out)?, expected.concat());
     Ok(())
 }
 

@@ -35,8 +35,8 @@ impl Model<'_> {
     /// The default: the member of the [kernel set](Self::forward_set) with the fewest cycles, on the
     /// schedule that suits the batch.
     pub(in crate::attention) fn forward(&self, sizes: Sizes) -> Config {
-        // Packed queries may be much longer than their mean.
-        if !self.flags.varlen_q
+        // A packed sequence may be much longer than the mean.
+        if !(self.flags.varlen_q || self.flags.varlen_k)
             && self.suits_simt(sizes)
             && self.fits(Mainloop::Forward, Config::SIMT)
         {

@@ -48,7 +48,8 @@ impl<'a> Model<'a> {
         let has_many_heads = sizes.sequences * self.layer.heads >= 4 * self.sms as usize;
         let rows = sizes.queries * self.layer.group() as usize;
         match (sizes.queries, sizes.keys) {
-            _ if !has_many_heads => largest,
+            // A packed sequence may be much longer than the mean.
+            _ if !has_many_heads || self.flags.varlen_q || self.flags.varlen_k => largest,
             (_, ..=64) if rows <= 8 => simt,
             (..=32, ..=32) => narrow,
             (..=32, _) => narrow_dq,

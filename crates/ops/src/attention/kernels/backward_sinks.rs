@@ -37,6 +37,7 @@ pub(super) fn attention_backward_sinks(
     unsafe { overlap_launch() };
     let sink = params.sinks[head];
     let sum = Var::new(0.0f32);
+    let batch = (sequences.count() > 0).select(batch, 0);
     let all = batch.cast::<u64>() * tokens.cast::<u64>();
     for index in (thread_index().cast::<u64>()..all).step_by(u64::from(THREADS)) {
         let row = (index / tokens.max(1).cast::<u64>()).cast::<u32>();

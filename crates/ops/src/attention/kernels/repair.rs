@@ -47,7 +47,7 @@ pub(super) fn kv_tile_alignment(layer: &Layer, flags: BatchFlags, config: Config
 /// Whether the K/V tiles of a configuration may have keys that no query sees.
 pub(in crate::attention) fn needs_repair(layer: &Layer, flags: BatchFlags, config: Config) -> bool {
     let starts_early = layer.skips_first_keys() && kv_tile_alignment(layer, flags, config) > 1;
-    config != Config::SIMT && (layer.closures_may_hide || starts_early)
+    config != Config::SIMT && (layer.may_hide_keys(flags) || starts_early)
 }
 
 /// Ends a block if the first launch left it nothing to repair. It comes before any

@@ -188,7 +188,8 @@ impl<'a> ScoreTransform<'a> {
     fn unmasked(&self, products: &Tile<f32>, origin: &ScoreOrigin) -> Scores {
         let layer = self.params.layer;
         let distribution = products.distribution();
-        let may_have_unseen_keys = layer.closures_may_hide || layer.skips_first_keys();
+        let may_have_unseen_keys =
+            layer.may_hide_keys(self.params.flags) || layer.skips_first_keys();
         if let Some(fused_scale) = self.fused_scale {
             let derivatives = Tile::filled(distribution, 1.0);
             return Scores {

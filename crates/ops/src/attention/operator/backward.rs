@@ -288,7 +288,7 @@ impl BackwardOperator {
             needs_repair(layer, flags, queries)
         } else {
             run(Kernel::Postprocess, &[dq_accum, lse, dq, params])?;
-            layer.closures_may_hide || layer.skips_first_keys()
+            layer.may_hide_keys(flags) || layer.skips_first_keys()
         };
         if needs_repair {
             run(Kernel::DqRepair, &dq_arguments)
