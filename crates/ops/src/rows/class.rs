@@ -81,7 +81,7 @@ impl RowClass {
                 && (mode != Mode::Pointwise || slot < inputs || slot == problem.lead)
         };
         let staging = may_stage
-            .then(|| Staging::of(problem, inputs, &is_known))
+            .then(|| Staging::of(problem, mode, inputs, &is_known))
             .flatten();
         let in_tiles = staging.as_ref().map(|staging| staging.in_tiles(problem));
         let problem = in_tiles.as_ref().unwrap_or(problem);

@@ -7,7 +7,7 @@ use super::class::MAX_CHUNKS;
 use super::geometry::{Geometry, OperandClass, widest_aligned};
 use super::kernel::{Context, Slot};
 use super::values::with_bits;
-use super::{Operand, Problem};
+use super::{Mode, Operand, Problem};
 use crate::operand::VECTOR_BYTES;
 
 /// A thread has up to so many bytes of all tiles.
@@ -28,6 +28,7 @@ impl Staging {
     /// is stored and none of an input's, so a slot that may be written must be known to be used so.
     pub(super) fn of(
         problem: &Problem,
+        mode: Mode,
         inputs: usize,
         is_known: &dyn Fn(usize) -> bool,
     ) -> Option<Self> {
@@ -35,8 +36,10 @@ impl Staging {
         let vector = widest_aligned(problem, line);
         let is_narrow = vector * problem.lead_bytes() < VECTOR_BYTES as usize;
         let is_plain = problem.shape.len() == line + 1 && problem.first_sum.is_none();
-        // The cache joins a few loads, but no stores.
-        let few = if problem.writes_lines() { 1 } else { 4 };
+        // The cache joins a few loads, but no stores. Several passes are bound by their instructions
+        // before that matters, and staging adds some.
+        let is_bound_by_stores = problem.writes_lines() && !matches!(mode, Mode::Passes(_));
+        let few = if is_bound_by_stores { 1 } else { 4 };
         if !is_plain || !is_narrow || width <= few * vector {
             return None;
         }
