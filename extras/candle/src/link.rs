@@ -143,7 +143,7 @@ impl Link {
     }
 
     /// Lends tensors to `work`, which queues operators on candle's stream. No output may share its
-    /// storage with another tensor. In a capture, `work` is first called in a dry run.
+    /// storage with another tensor. In a capture, `work` is first called in a dry run, and must not allocate.
     pub fn run<const I: usize, const O: usize>(
         &self,
         inputs: [&Tensor; I],

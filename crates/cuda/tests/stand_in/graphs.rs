@@ -221,9 +221,7 @@ fn work_on_a_borrowed_stream_can_join_its_owners_capture() -> Result<()> {
         assert_refused(borrowed.synchronize(), "captur");
         // SAFETY: the buffer outlives the graph, and one stream has all the work.
         let mut lent = unsafe { Buffer::borrow_raw(&borrowed, theirs.address(), theirs.len()) }?;
-        let mut temporary = borrowed.alloc(input.len())?;
-        borrowed.copy(&input, &mut temporary)?;
-        borrowed.copy(&temporary, &mut lent)
+        borrowed.copy(&input, &mut lent)
     };
     let needs = &mut GraphNeeds::default();
     // SAFETY: likewise, and the owner is capturing.

@@ -441,7 +441,9 @@ fn nan_passes_through_each_activation(device: &Device) -> Outcome {
 fn every_configuration_is_right_or_refused(device: &Device) -> Outcome {
     let rng = &mut Rng::with_seed(4);
     let (mut right, mut refused) = (0, 0);
-    while right < 16 {
+    // Each takes the simulator seconds.
+    let wanted = if device.is_gpu() { 16 } else { 6 };
+    while right < wanted {
         let mut pick = |options: &[u32]| options[rng.usize(..options.len())];
         let (m, n, k) = (
             pick(&[16, 48, 64, 128, 192, 256]),
